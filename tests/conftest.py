@@ -1,0 +1,55 @@
+import os
+from pathlib import Path
+
+import pytest
+
+# Tests run in parallel workers, which would fight over the cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+REAL_DATA = os.environ.get("DEBIAS_NLI_DATA")
+REAL_LAYOUTS = os.environ.get("DEBIAS_NLI_LAYOUTS")
+
+
+@pytest.fixture(autouse=True)
+def private_settings(monkeypatch, tmp_path_factory):
+    """No test sees the user's corpora or cache unless it asks for them."""
+    monkeypatch.delenv("DEBIAS_NLI_DATA", raising=False)
+    monkeypatch.setenv("DEBIAS_NLI_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture
+def real_data(private_settings, monkeypatch):
+    """The folder of real corpora, which `load_corpus` then looks in."""
+    if not REAL_DATA or not Path(REAL_DATA, "snli").is_dir():
+        pytest.skip("needs real corpora: set DEBIAS_NLI_DATA")
+    folder = Path(REAL_DATA).resolve()
+    monkeypatch.setenv("DEBIAS_NLI_DATA", str(folder))
+    return folder
+
+
+@pytest.fixture
+def real_layouts():
+    """A folder of NLI files in the layouts that people have."""
+    if not REAL_LAYOUTS or not Path(REAL_LAYOUTS).is_dir():
+        pytest.skip("needs sample files in real layouts: set DEBIAS_NLI_LAYOUTS")
+    return Path(REAL_LAYOUTS).resolve()
+
+
+@pytest.fixture
+def hub():
+    """Marks a test that downloads a Hub model."""
+    if not os.environ.get("DEBIAS_NLI_TEST_HUB"):
+        pytest.skip("downloads a Hub model: set DEBIAS_NLI_TEST_HUB=1")
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run `debias-nli` in this process; returns the exit status, standard output and standard error."""
+    from debias_nli.cli import main
+
+    def call(*words):
+        capsys.readouterr()
+        status = main([str(word) for word in words])
+        return status, *capsys.readouterr()
+
+    return call
