@@ -59,12 +59,18 @@ def _on_repeats(repeats: pd.DataFrame, shared: pd.DataFrame) -> list[str]:
     if repeated := repeats["repeated_rows"].sum():
         conflicting = repeats["conflicting_pairs"].sum()
         sentences.append(f"Repeated rows: {repeated:,}; pairs with conflicting labels: {conflicting:,}.")
-    for row in shared[shared["premises"] > 0].to_dict("records"):
+    else:
+        sentences.append("No split repeats a pair.")
+    leaks = shared[(shared["pairs"] > 0) | (shared["premises"] > shared["rows"] / 100)]
+    for row in leaks.to_dict("records"):
         sentences.append(
             f"Of {row['rows']:,} rows in {row['split']}, {row['also_in']} has the premise of {row['premises']:,} "
             f"and the whole pair of {row['pairs']:,}."
         )
-    return sentences or ["No pair is repeated" + (", and the splits share no premise." if len(shared) else ".")]
+    if len(shared) and not len(leaks):
+        premises = "at most 1% of their premises" if shared["premises"].any() else "no premise"
+        sentences.append(f"The splits share no pair, and {premises}.")
+    return sentences
 
 # %% ../../nbs/source/measure/15_findings.ipynb #837d75f7
 def verdict(

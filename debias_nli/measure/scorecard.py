@@ -62,7 +62,11 @@ def record_note(record: dict[str, Any]) -> str:
 
     def spell(value: Any) -> str:
         if isinstance(value, dict):
-            return "(" + ", ".join(f"{name} {spell(each)}" for name, each in value.items() if each is not None) + ")"
+            return (
+                "("
+                + ", ".join(f"{name} {spell(each)}" for name, each in value.items() if each not in (None, {}, []))
+                + ")"
+            )
         return "[" + ", ".join(map(spell, value)) + "]" if isinstance(value, list) else str(value)
 
     return "; ".join(f"{name}: {spell(value)}" for name, value in plain(record).items() if value not in (None, {}, []))
