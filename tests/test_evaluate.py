@@ -146,6 +146,7 @@ def test_the_transfer_suite_names_what_its_means_lack(cli, saved, some_corpora, 
     assert set(result["means"]["out_of_domain"]["missing"]) == set(OUT_OF_DOMAIN) - {"mnli_matched", "scitail"}
     assert result["means"]["table_4"]["sets"] == 3 and len(result["missing"]) == 10
     assert "Missing: add_one_rte" in err and "Missing: add_one_rte" in (tmp_path / "a.html").read_text()
+    assert "The test split of fnplus is not on disk" in err and str(tmp_path) not in out
     assert "fnplus" in cli(*words)[1]
 
 

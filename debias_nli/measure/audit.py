@@ -35,8 +35,9 @@ def _choose_splits(splits: dict[str, pd.DataFrame]) -> tuple[str, str]:
     return "train" if "train" in splits else scored, scored
 
 
-def _folds(pairs: pd.DataFrame) -> int:
-    return 5 if len(pairs) <= 50_000 else 3  # With many pairs, fewer folds cost little accuracy and halve the time
+def _folds(view: str, pairs: pd.DataFrame) -> int:
+    # With many pairs, fewer folds save most of the time and cost little accuracy.
+    return 5 if len(pairs) <= 50_000 else 3 if view == "hypothesis" else 2
 
 
 def _relabelled(pairs: pd.DataFrame, labels: tuple[str, ...]) -> pd.DataFrame:
@@ -47,7 +48,9 @@ def _relabelled(pairs: pd.DataFrame, labels: tuple[str, ...]) -> pd.DataFrame:
 def _held_out(view: str, fitted: pd.DataFrame, scored: pd.DataFrame, labels: tuple[str, ...], seed: int) -> np.ndarray:
     fit = partial(fit_expert, sees=view, labels=labels)
     return (
-        out_of_fold(_relabelled(fitted, labels), fit, _folds(fitted), seed) if scored is fitted else fit(fitted)(scored)
+        out_of_fold(_relabelled(fitted, labels), fit, _folds(view, fitted), seed)
+        if scored is fitted
+        else fit(fitted)(scored)
     )
 
 # %% ../../nbs/source/measure/16_audit.ipynb #f9c0412c

@@ -174,12 +174,14 @@ def _evaluate_transfer(
             missing[name] = str(error)
     if not sets:
         raise InputError(f"No corpus of the transfer suite could be had. {next(iter(missing.values()))}")
+    for reason in missing.values():  # These name folders on this machine, so they stay out of the result
+        log.warning(reason)
     warnings = [warning for result in sets.values() for warning in result.warnings]
     if missing:
         warnings.insert(
             0, f"Missing: {', '.join(missing)}. A mean that lacks a set cannot be compared with a full one."
         )
-    return TransferEvaluation(sets, missing, warnings)
+    return TransferEvaluation(sets, list(missing), warnings)
 
 # %% ../../nbs/source/measure/12_evaluation.ipynb #6e58aac7
 def evaluate(

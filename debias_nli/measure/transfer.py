@@ -41,7 +41,7 @@ class TransferEvaluation:
     "A model's results on the transfer suite. Rates are fractions."
 
     sets: dict[str, Evaluation]
-    missing: dict[str, str]  # Each corpus that could not be had, and why
+    missing: list[str]  # The corpora that could not be had
     warnings: list[str] = field(default_factory=list)  # Those of every set, and one for the missing sets
     record: dict[str, Any] = field(default_factory=dict)  # The model, the settings and the machine
 
@@ -86,6 +86,13 @@ class TransferEvaluation:
         means["mean"] = means["mean"].str.replace("_", " ")
         return [readable(self.table, _COLUMNS[4:]), readable(means, ["accuracy", "majority_accuracy"])]
 
+    def _notes(self) -> list[str]:
+        sets_of: dict[str, list[str]] = {}
+        for name, each in self.sets.items():
+            for note in each.notes:
+                sets_of.setdefault(note, []).append(name)
+        return [f"{', '.join(names)}: {note}" for note, names in sets_of.items()]
+
     def _figure(self) -> Figure:
         table = self.table
         with themed(height=1.3 + 0.3 * len(table)) as (figure, axes):
@@ -107,19 +114,11 @@ class TransferEvaluation:
         for warning in self.warnings:
             page.warning(warning)
         page.table(means).figure(self._figure(), "Accuracy on each set, with 95% intervals.").table(table)
-        remarks: dict[str, list[str]] = {}
-        for name, each in self.sets.items():
-            for note in each.notes:
-                remarks.setdefault(note, []).append(name)
-        page.heading("Notes").bullets(f"{', '.join(names)}: {note}" for note, names in remarks.items())
-        if self.missing:
-            page.heading("Missing").bullets(f"{name}: {reason}" for name, reason in self.missing.items())
-        return page.note(record_note(self.record))
+        return page.heading("Notes").bullets(self._notes()).note(record_note(self.record))
 
     def _repr_html_(self) -> str:
         return self.page()._repr_html_()
 
     def __repr__(self) -> str:
-        return "\n\n".join(
-            ["Evaluation on the transfer suite", *(table.to_string(index=False) for table in self._tables())]
-        )
+        tables = [table.to_string(index=False) for table in self._tables()]
+        return "\n\n".join(["Evaluation on the transfer suite", *tables, "\n".join(self._notes())])
