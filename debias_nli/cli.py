@@ -10,6 +10,7 @@ import argparse
 import importlib
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -51,6 +52,8 @@ def main(
     words: Sequence[str] | None = None,  # The arguments; by default, the process's own
 ) -> int:
     "Run one command, and return its exit status."
+    # fastai causes this as it is imported, and a user can do nothing about it.
+    warnings.filterwarnings("ignore", "`torch.jit.script` is deprecated", FutureWarning)
     try:
         return _dispatch(sys.argv[1:] if words is None else words)
     except BrokenPipeError:  # As in `debias-nli predict ... | head`

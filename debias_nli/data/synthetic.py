@@ -62,5 +62,6 @@ def demo_corpus(
         raise InputError(f"The demo corpus has at most {len(scenes):,} pairs in all, not {rows:,}.")
     rng = random.Random(seed)
     pairs = pd.DataFrame([_pair(scene, rng.choice(THREE_WAY), cue_rate, rng) for scene in rng.sample(scenes, rows)])
+    pairs.attrs["corpus"] = "demo"
     splits = {"train": pairs[2 * test_rows :], "dev": pairs[:test_rows], "test": pairs[test_rows : 2 * test_rows]}
     return {name: split.reset_index(drop=True) for name, split in splits.items()}

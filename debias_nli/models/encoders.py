@@ -48,7 +48,9 @@ def in_length_groups(
     if lengths.device.type != "cpu" or len(lengths) < 32:
         return function(*inputs)
     ascending, order = lengths.sort(stable=True)
-    saved = (ascending[-1] - ascending) * torch.arange(1, len(lengths) + 1)
+    sizes = torch.arange(1, len(lengths) + 1)
+    # A kernel is compiled for each new shape, so the cut falls on a multiple of 8.
+    saved = (ascending[-1] - ascending) * sizes * (sizes % 8 == 0)
     if saved.max() < 0.1 * ascending[-1] * len(lengths):
         return function(*inputs)
     groups = order.tensor_split([int(saved.argmax()) + 1])

@@ -9,8 +9,8 @@ __all__ = ['tiny_checkpoint']
 from pathlib import Path
 
 import torch
-from ..data.checkpoints import quiet_transformers
 
+from ..data.checkpoints import quiet_transformers
 from ..data.synthetic import demo_corpus
 from .experts import words
 
