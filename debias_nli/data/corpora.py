@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['CORPUS_NAMES', 'OUT_OF_DOMAIN', 'TRANSFER_SETS', 'corpora', 'MissingCorpus', 'default_splits', 'load_corpus']
 
-# %% ../../nbs/source/data/14_corpora.ipynb #bf462eef
+# %% ../../nbs/source/data/14_corpora.ipynb #c7cf69b8
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -15,13 +16,13 @@ import pandas as pd
 from . import publishers
 from .downloads import DownloadError, Remote, by_hand, fetch, hub_url
 from .folders import SPLITS, split_name
-from .formats import DATA_SUFFIXES, read_table
+from .formats import DATA_SUFFIXES, data_files, read_table
 from .names import ReadOptions
 from .reading import pairs_from_table, read_pairs
 from .sources import DataFile, list_files
 from .synthetic import demo_corpus
 from .tables import Table
-from ..messages import InputError, check_choice
+from ..messages import InputError, check_choice, log
 from ..settings import setting
 
 # %% ../../nbs/source/data/14_corpora.ipynb #88dcb404
@@ -180,6 +181,14 @@ def _pick(files: Sequence[DataFile], name: str) -> DataFile | None:
     return max(matches, key=lambda file: file.location.match(name), default=None)
 
 
+def _unpacked(path: Path) -> list[DataFile]:
+    try:
+        return list_files(path)
+    except InputError as error:
+        log.warning(f"Passing over a file in {path.parent}. {error}")
+        return []
+
+
 def _candidates(name: str, split: str, root: Path) -> Iterator[_Found]:
     corpus = _CORPORA[name]
     folders = [root / folder for folder in (name, corpus.shared_folder) if folder and (root / folder).is_dir()]
@@ -189,12 +198,12 @@ def _candidates(name: str, split: str, root: Path) -> Iterator[_Found]:
         named = split_name(file.location.stem) == split or file.location.name == f"s1.{split}"
         readable = file.location.suffix.lower() in DATA_SUFFIXES or file.location.stem == "s1"
         if named and readable and file.path.parent == root / name and file.location.name not in published:
-            yield from ((inner, _read_any) for inner in list_files(file.path)[:1])
+            yield from ((inner, _read_any) for inner in data_files(_unpacked(file.path))[:1])
     for remote, wanted in corpus.sources.get(split, []):
         if file := _pick(files, wanted):
             yield file, corpus.read
         for archive in (folder / remote.name for folder in (*folders, root)):
-            if remote.name != wanted and archive.is_file() and (file := _pick(list_files(archive), wanted)):
+            if remote.name != wanted and archive.is_file() and (file := _pick(_unpacked(archive), wanted)):
                 yield file, corpus.read
 
 
@@ -221,9 +230,9 @@ class MissingCorpus(InputError):
 
 def _read(name: str, split: str, found: _Found, tables: dict[DataFile, Table]) -> pd.DataFrame:
     file, read = found
-    if file not in tables:
-        tables[file] = read(file, split)
-    table = replace(tables[file], title=f"{name} {split} ({file})")
+    seen = file in tables  # A file that holds every split is read once, and what it drops is counted once
+    tables[file] = tables.get(file) or read(file, split)
+    table = replace(tables[file], title=f"{name} {split} ({file})", dropped=Counter() if seen else tables[file].dropped)
     if read is not _read_any and "split" in table.frame:
         table.frame = table.frame[table.frame["split"].map(split_name) == split].drop(columns="split")
     two_way = {"neutral": "not_entailment", "contradiction": "not_entailment"} if _CORPORA[name].classes == 2 else None
@@ -250,7 +259,8 @@ def _download(
                 raise InputError(f"it does not hold {sources[0][1]}.")
             return _read(name, split, found, tables)
         except InputError as error:
-            failures[remote] = f"{remote.url} gave a file that cannot be used: {str(error).rstrip('.')}"
+            culprit = f"what {remote.url} sent" if fresh else str(path)
+            failures[remote] = f"{culprit} cannot be used: {str(error).rstrip('.')}"
             if fresh:
                 path.unlink()
     reasons = "; ".join(dict.fromkeys(failures[remote] for remote, _ in sources))

@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 
 from .names import ReadOptions, candidate_columns, is_header
 from .sources import MAX_COLUMNS, MAX_LINE, DataFile, open_text
-from .tables import HEAD_ROWS, Table, find_start, is_label, table_from_rows
+from .tables import HEAD_ROWS, Table, check_width, find_start, is_label, table_from_rows
 from ..messages import InputError, log
 
 # %% ../../nbs/source/data/05_delimited.ipynb #2041fc66
@@ -125,6 +125,7 @@ def read_delimited(file: DataFile, encoding: str, options: ReadOptions) -> Table
         if not any(line.strip(" \r\n" + _SEPARATORS) for line in head):
             raise InputError(f"{file} is empty.")
         separator = _find_separator(head, options)
+        check_width(str(file), max(len(_cells(line, separator)) for line in head))
         head_rows = [_cells(line, separator) for line in head]
         start, has_header = find_start(head_rows, options)
         first, quoting = head[start], options.quoting

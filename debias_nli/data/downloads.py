@@ -81,7 +81,7 @@ def _transfer(remote: Remote, target: Path) -> None:
     silent = not log.isEnabledFor(logging.INFO)
     with (
         atomic(target) as partial,
-        tqdm(desc=remote.name, total=1, unit="B", unit_scale=True, delay=0.5, disable=silent) as progress,
+        tqdm(desc=remote.name, total=1, unit="B", unit_scale=True, disable=silent) as progress,
     ):
         pooch.HTTPDownloader(progress, chunk_size=2**16, timeout=(5, 60))(remote.url, str(partial), None)
         if fault := _fault(partial, remote):

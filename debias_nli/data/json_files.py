@@ -52,7 +52,8 @@ def table_from_records(title: str, records: Iterator[tuple[int, Any]], unit: str
 
 # %% ../../nbs/source/data/06_json.ipynb #bbec6186
 _DECODER = json.JSONDecoder(strict=False)
-_GAP = re.compile(r"[\s,\ufeff]*")
+_NOTES = ("#", "//", "```")  # A comment, or the fence round something pasted
+_GAP = re.compile(rf"(?:[\s,\ufeff]+|(?:{'|'.join(_NOTES)}).*)*+")
 
 
 def _is_too_deep(value: Any) -> bool:
@@ -92,7 +93,7 @@ def _line_records(title: str, lines: Iterable[str], dropped: Counter[str]) -> It
             plain = False
         if plain:
             yield number, value
-        elif not line or line.startswith(("#", "//")):
+        elif not line or line.startswith(_NOTES):
             dropped["comment" if line else "empty row"] += 1
         else:
             yield from ((number, value) for value in _values(title, line, number))
@@ -134,8 +135,6 @@ def _document_records(title: str, document: Any, options: ReadOptions) -> list[A
 
 # %% ../../nbs/source/data/06_json.ipynb #a4c4deb1
 def _is_json_lines(head: list[str]) -> bool:
-    if not head or head[0].startswith(("#", "//")):
-        return True
     return len(head) > 1 and head[0].startswith("{") and (head[0].endswith(("}", "},")) or head[1].startswith("{"))
 
 
@@ -144,7 +143,9 @@ def read_json_table(file: DataFile, encoding: str, options: ReadOptions) -> Tabl
     title = str(file)
     with open_text(file, encoding) as text:
         lines = (line.strip() for line in iter(lambda: text.readline(MAX_LINE + 2), ""))
-        by_line = _is_json_lines(list(itertools.islice(filter(None, lines), 2)))
+        by_line = _is_json_lines(
+            list(itertools.islice((line for line in lines if line and not line.startswith(_NOTES)), 2))
+        )
     with open_text(file, encoding) as text:
         if by_line:
             dropped: Counter[str] = Counter()

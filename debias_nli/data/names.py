@@ -8,6 +8,7 @@ __all__ = ['NO_LABEL', 'COLUMN_NAMES', 'name_key', 'label_key', 'label_name', 'p
 
 # %% ../../nbs/source/data/03_names.ipynb #c307405b
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,32 +18,34 @@ from ..messages import InputError, check_choice
 # %% ../../nbs/source/data/03_names.ipynb #427b8c71
 NO_LABEL = "-"
 _SPELLINGS = {
-    "entailment": "e ent entail entails entailed entailing",
-    "neutral": "n neu neut",
-    "contradiction": "c con contra contradict contradicts contradicted contradictory contradicting",
+    "entailment": "entailment e ent entail entails entailed entailing",
+    "neutral": "neutral n neu neut",
+    "contradiction": "contradiction c con contra contradict contradicts contradicted contradictory contradicting",
     "not_entailment": "notentailment nonentailment noentailment notentailed nonentailed notentails notentail",
     NO_LABEL: "hidden unlabelled unlabeled na nan none null",
 }
-_LABELS = {spelling: name for name, spellings in _SPELLINGS.items() for spelling in [name, *spellings.split()]}
+_LABELS = {spelling: name for name, spellings in _SPELLINGS.items() for spelling in spellings.split()}
 
 
 def name_key(name: object) -> str:
     "`name` in lower case, with only its letters and digits."
-    return re.sub(r"[\W_]+", "", str(name).casefold())
+    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", str(name)).casefold())
 
 
 def label_key(value: object) -> str:
-    "Like `name_key`, except that a number keeps its sign and value: 1, `1.0` and `+1` are all `1`."
-    text = str(value).strip().casefold().replace("−", "-")
+    "Like `name_key`, except that symbols count (`¬entailment`), and 1, `1.0` and `+1` are all `1`."
+    text = re.sub("[−–—]", "-", unicodedata.normalize("NFKC", str(value))).strip().casefold()
     if whole := re.fullmatch(r"'?([+-]?\d{1,18})([.,]0*)?", text):
         return str(int(whole[1]))
-    return text if re.fullmatch(r"[+-]?\d*[.,]\d+", text) else name_key(text) or text
+    if re.fullmatch(r"[+-]?\d*[.,]\d+", text):
+        return text.replace(",", ".")
+    return re.sub("[-\\s_.,/#'\"\u200b\ufeff]", "", text)
 
 
 def label_name(value: object) -> str | None:
     "The label that `value` spells, `NO_LABEL`, or `None` if it is not a known spelling."
     key = label_key(value)
-    return NO_LABEL if key in ("", "-1", "–", "—") else _LABELS.get(key)
+    return NO_LABEL if key in ("", "-1") else _LABELS.get(key)
 
 # %% ../../nbs/source/data/03_names.ipynb #81bdaa1c
 def parse_label_map(label_map: Mapping[Any, str | None] | str | None) -> dict[str, str]:

@@ -93,7 +93,7 @@ def _without_header(table: Table, found: dict[str, int], options: ReadOptions, l
         raise InputError(f"{table.title} has no header, and no column of labels.")
     positions = {role: at + 1 for role, at in (guess | found).items() if labelled or role != "label"}
     raise InputError(
-        f"{table.title} has no header that names its {frame.shape[1]} columns; those below are a guess, counting from 1. "
+        f"{table.title} has {frame.shape[1]} columns and no header. The positions below, from 1, are a guess. "
         + _advice(positions, unknown if labelled else ())
     )
 
@@ -116,9 +116,8 @@ def _choose_columns(table: Table, options: ReadOptions, labelled: bool) -> dict[
                 + _advice({role: best + 1})
             )
         if names[best] != role:
-            log.info(
-                f"{table.title}: the {role} is {names[best]!r}. Is it {names[other]!r}? {_advice({role: names[other]})}"
-            )
+            question = f"the {role} was taken from {names[best]!r}. Should it be {names[other]!r}?"
+            log.warning(f"{table.title}: {question} {_advice({role: names[other]})}")
     found = {role: places[0] for role, places in candidates.items() if places}
     if len(set(found.values())) < len(found):
         raise InputError("The premise, the hypothesis and the label must be different columns.")
@@ -229,39 +228,40 @@ def pairs_from_table(table: Table, options: ReadOptions, labelled: bool = True) 
     if labelled:
         pairs["label"], assumed = _labels(table, columns["label"], ~absent.all(axis=1), options)
         keep = (pairs["label"] != NO_LABEL).to_numpy()
-        for reason, rows in {
-            "no gold label": ~keep & ~absent.any(axis=1),
-            "incomplete row": ~keep & absent.any(axis=1),
-        }.items():
-            if rows.any():
-                dropped[reason], places[reason] = dropped[reason] + int(rows.sum()), table.where(rows)
+        short = absent.any(axis=1)
+        for reason, flagged in {"no gold label": ~keep & ~short, "incomplete row": ~keep & short}.items():
+            if flagged.any():
+                dropped[reason], places[reason] = int(flagged.sum()), table.where(flagged)
         if not keep.any():
             raise InputError(f"{table.title} has no labelled pairs ({_counted(dropped, places) or 'it is empty'}).")
     elif "label" in columns and (given := parse_label_map(options.label_map)):
         codes, values = _distinct(pairs["label"])
         pairs["label"] = pd.array([given.get(label_key(value), value) for value in values], dtype="str").take(codes)
     if (blank := keep & absent.any(axis=1)).any():
-        log.warning(
-            f"{table.title}: a missing sentence was left empty in {blank.sum():,} of the rows, first at {table.where(blank)}."
-        )
+        rows = f"{blank.sum():,} of the rows, first at {table.where(blank)}"
+        log.warning(f"{table.title}: a missing sentence was left empty in {rows}.")
     if dropped:
-        log.warning(
-            f"{table.title}: kept {keep.sum():,} rows and dropped {dropped.total():,} ({_counted(dropped, places)})."
-        )
+        say = log.warning if "incomplete row" in dropped or "above the table" in dropped else log.info
+        say(f"{table.title}: kept {keep.sum():,} rows and dropped {dropped.total():,} ({_counted(dropped, places)}).")
     pairs = pairs.fillna({"premise": "", "hypothesis": ""}) if absent.any() else pairs
     order = [role for role in COLUMN_NAMES if role in columns] + [name for name in ours if name not in COLUMN_NAMES]
-    pairs = (pairs if keep.all() else pairs[keep])[order].reset_index(drop=True)
+    pairs = (pairs if keep.all() else pairs[keep])[order if labelled else ours].reset_index(drop=True)
     pairs.attrs = {"dropped": dict(dropped), "columns": dict(zip(ours, map(str, names), strict=True))}
     pairs.attrs |= {"assumed_label_map": assumed} if assumed else {}
     return pairs
 
-# %% ../../nbs/source/data/09_reading.ipynb #9f275e68
+# %% ../../nbs/source/data/09_reading.ipynb #b7ab6bc2
+def _is_spent(wanted: str | int | None, original: str) -> bool:
+    return wanted is None or str(wanted).isdecimal() or name_key(wanted) == name_key(original)
+
+
 def _read_frame(
     frame: pd.DataFrame, title: str, options: ReadOptions, labelled: bool, features: Any = None
 ) -> pd.DataFrame:
     before = frame.attrs.get("columns", {})
     settled = {role: role for role in COLUMN_NAMES if role in before and role in frame}
-    settled = {role: role for role in settled if getattr(options, role) is None or getattr(options, role) not in frame}
+    # An option that chose a column when the file was read has done its work.
+    settled = {role: role for role in settled if _is_spent(getattr(options, role), before[role])}
     classes = {name: list(feature.names) for name, feature in (features or {}).items() if hasattr(feature, "names")}
     table = Table(title, frame.set_axis(pd.RangeIndex(1, len(frame) + 1)), "row", class_names=classes)
     pairs = pairs_from_table(table, replace(options, **settled), labelled)  # type: ignore[arg-type]
@@ -293,7 +293,7 @@ def read_pairs(
     encoding: str | None = None,  # Needed only if it is not UTF-8, UTF-16, UTF-32 or Windows-1252
     quoting: str | None = None,  # `csv`, or `none` when quotes are ordinary characters
     sheet: str | None = None,  # Which sheet of a workbook
-    labelled: bool = True,  # If false, every row is kept, and any labels stay as they are written
+    labelled: bool = True,  # If false, every row is kept, the columns keep their order, and labels stay as written
 ) -> pd.DataFrame:
     "Read pairs. `attrs['dropped']` counts what was left out, and `attrs['columns']` has the source's own column names."
     parse_label_map(label_map)
@@ -307,5 +307,7 @@ def read_pairs(
     if isinstance(source, Mapping):
         raise InputError(f"Give one table of pairs, and not a dictionary of {_listed(source)}.")
     if not isinstance(source, str | os.PathLike | DataFile):
-        raise InputError(f"Pairs come from a path, a DataFrame or a Dataset, and not from a {type(source).__name__}.")
+        raise InputError(
+            f"Pairs come from a path, a DataFrame or a Dataset, and not from type {type(source).__name__}."
+        )
     return pairs_from_table(read_table(_only_file(source), options), options, labelled)

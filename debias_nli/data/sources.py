@@ -65,7 +65,7 @@ def _reading(title: str) -> Iterator[None]:
 
 def _open_member(path: Path, member: str, stack: ExitStack) -> Any:
     if _is_tar(path):
-        return stack.enter_context(tarfile.open(path)).extractfile(member)  # noqa: SIM115
+        return stack.enter_context(tarfile.open(path)).extractfile(member)
     archive = stack.enter_context(zipfile.ZipFile(path))
     entry = archive.getinfo(member)
     if entry.flag_bits & 1:
@@ -190,7 +190,12 @@ class _Survey:
     accented: int = 0  # Characters outside ASCII that did decode
 
 
-_UNDECODED = re.compile("[\udc80-\udcff]")
+def _undecoded(block: str) -> list[str]:
+    try:
+        block.encode()  # Much quicker than searching, and it fails only if there is something to find
+    except UnicodeEncodeError:
+        return re.findall("[\udc80-\udcff]", block)
+    return []
 
 
 def _survey(file: DataFile, encoding: str, max_line: int) -> _Survey:
@@ -199,7 +204,7 @@ def _survey(file: DataFile, encoding: str, max_line: int) -> _Survey:
         while block := text.read(2**20):
             line = max(feeds, returns) + 1
             if not block.isascii():
-                bad = _UNDECODED.findall(block)
+                bad = _undecoded(block)
                 found.bad_bytes += len(bad)
                 found.accented += len(block) - len(block.encode("ascii", "ignore")) - len(bad)
                 if bad and not found.bad_line:

@@ -72,7 +72,7 @@ def _is_data(first: Sequence[str], below: Sequence[Sequence[str]], options: Read
 def find_start(head: Sequence[Sequence[str]], options: ReadOptions) -> tuple[int, bool]:
     "Which of the first rows starts the table, and whether that row is a header."
     for at, cells in enumerate(head):
-        if len(cells) <= MAX_COLUMNS and is_header(cells, options):
+        if is_header(cells, options):
             return at, True
     filled = [sum(bool(cell.strip()) for cell in cells) for cells in head]
     at = next((at for at, count in enumerate(filled) if count >= min(2, max(filled))), 0)
