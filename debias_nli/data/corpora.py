@@ -200,11 +200,11 @@ def _candidates(name: str, split: str, root: Path) -> Iterator[_Found]:
         if named and readable and file.path.parent == root / name and file.location.name not in published:
             yield from ((inner, _read_any) for inner in data_files(_unpacked(file.path))[:1])
     for remote, wanted in corpus.sources.get(split, []):
-        if file := _pick(files, wanted):
-            yield file, corpus.read
+        if loose := _pick(files, wanted):
+            yield loose, corpus.read
         for archive in (folder / remote.name for folder in (*folders, root)):
-            if remote.name != wanted and archive.is_file() and (file := _pick(_unpacked(archive), wanted)):
-                yield file, corpus.read
+            if remote.name != wanted and archive.is_file() and (packed := _pick(_unpacked(archive), wanted)):
+                yield packed, corpus.read
 
 
 def _find(name: str, split: str, places: Sequence[str] = ("data", "cache"), borrow: bool = True) -> _Found | None:

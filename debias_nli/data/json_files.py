@@ -13,7 +13,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from .names import ReadOptions, is_header
 from .sources import MAX_DOCUMENT, MAX_LINE, MAX_NESTING, DataFile, open_text
@@ -22,15 +24,23 @@ from ..messages import InputError
 
 # %% ../../nbs/source/data/06_json.ipynb #a488ce99
 def _column(values: list[Any]) -> Any:
-    return pd.array(values, dtype="str" if set(map(type, values)) <= {str, type(None)} else object)
+    if set(map(type, values)) <= {str, type(None)}:
+        return pd.array(pa.array(values, pa.large_string()), dtype="str")
+    return np.fromiter(values, dtype=object)
 
 
 def table_from_records(title: str, records: Iterator[tuple[int, Any]], unit: str = "line") -> Table:
     "Collect numbered dictionaries into a `Table`."
     pieces: list[pd.DataFrame] = []
     keys: dict[str, None] = {}
-    while chunk := list(itertools.islice(records, 8192)):
-        numbers, rows = zip(*chunk, strict=True)
+    while True:
+        numbers, rows = [], []
+        for number, row in itertools.islice(records, 8192):
+            numbers.append(number)
+            rows.append(row)
+        if not rows:
+            break
+        chunk = zip(numbers, rows, strict=True)
         if set(map(type, rows)) != {dict}:
             number = next(number for number, row in chunk if not isinstance(row, dict))
             raise InputError(f"{title}, {unit} {number:,}, is not an object with a premise and a hypothesis.")
@@ -38,7 +48,7 @@ def table_from_records(title: str, records: Iterator[tuple[int, Any]], unit: str
         check_width(title, len(keys))
         try:
             columns = {key: _column([row.get(key) for row in rows]) for key in keys}
-            pieces.append(pd.DataFrame(columns, index=list(numbers)))
+            pieces.append(pd.DataFrame(columns, index=np.array(numbers)))
         except UnicodeError:
             number = next(at for at, row in chunk if re.search("[\ud800-\udfff]", json.dumps(row, ensure_ascii=False)))
             raise InputError(f"{title}, {unit} {number:,}, has half of a surrogate pair, which is not text.") from None
@@ -88,7 +98,7 @@ def _line_records(title: str, lines: Iterable[str], dropped: Counter[str]) -> It
         line = line.strip()
         try:
             value, end = _DECODER.raw_decode(line)
-            plain = end == len(line) and line.count("[") + line.count("{") <= MAX_NESTING
+            plain = end == len(line) and (end <= 2 * MAX_NESTING or line.count("[") + line.count("{") <= MAX_NESTING)
         except (ValueError, RecursionError):
             plain = False
         if plain:

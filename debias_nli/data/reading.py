@@ -264,7 +264,7 @@ def _read_frame(
     settled = {role: role for role in settled if _is_spent(getattr(options, role), before[role])}
     classes = {name: list(feature.names) for name, feature in (features or {}).items() if hasattr(feature, "names")}
     table = Table(title, frame.set_axis(pd.RangeIndex(1, len(frame) + 1)), "row", class_names=classes)
-    pairs = pairs_from_table(table, replace(options, **settled), labelled)  # type: ignore[arg-type]
+    pairs = pairs_from_table(table, replace(options, **settled), labelled)
     ours = {name: our for our, name in pairs.attrs["columns"].items()}
     columns = {ours[name]: original for name, original in before.items() if name in ours}
     columns |= {our: name for our, name in pairs.attrs["columns"].items() if our not in columns}

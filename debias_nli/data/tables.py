@@ -94,7 +94,7 @@ def _squared(
     mark = names[-1] if table.has_header else None
     overlong = []
     for number, cells in rows:
-        if not "".join(cells).strip():
+        if not (cells and cells[0].strip()) and not "".join(cells).strip():
             table.dropped["empty row"] += 1
             continue
         if len(cells) < width:
@@ -122,11 +122,15 @@ def _squared(
 def _text_frame(rows: Iterator[tuple[int, list[Any]]], width: int) -> pd.DataFrame:
     numbers = array("q")
     pieces: list[list[pa.Array]] = [[] for _ in range(width)]
-    while chunk := list(itertools.islice(rows, 4096)):
-        places, cells = zip(*chunk, strict=True)
-        numbers.extend(places)
-        for piece, column in zip(pieces, zip(*cells, strict=True), strict=True):
-            piece.append(pa.array(column, pa.large_string()))
+    while True:
+        block: list[Any] = []  # Flat, because the garbage collector would spend longer on a list of rows than we do
+        for number, cells in itertools.islice(rows, 4096):
+            numbers.append(number)
+            block += cells
+        if not block:
+            break
+        for at, piece in enumerate(pieces):
+            piece.append(pa.array(block[at::width], pa.large_string()))
     columns = [pd.array(pa.chunked_array(piece, pa.large_string()), dtype="str") for piece in pieces]
     return pd.DataFrame(dict(enumerate(columns)), index=np.asarray(numbers), copy=False)
 
