@@ -63,6 +63,12 @@ def _reading(title: str) -> Iterator[None]:
         raise InputError(f"Cannot read {title}: {reason}.") from None
 
 
+def _unpacked(stored: IO[bytes]) -> IO[bytes]:
+    start = stored.read(8)
+    stored.seek(0)
+    return next((unpack(stored) for magic, unpack in _UNPACKERS.items() if start.startswith(magic)), stored)
+
+
 def _open_member(path: Path, member: str, stack: ExitStack) -> Any:
     if _is_tar(path):
         return stack.enter_context(tarfile.open(path)).extractfile(member)
@@ -95,17 +101,19 @@ class DataFile:
         return len(self.piped) if self.piped is not None else self.path.stat().st_size
 
     @contextmanager
-    def open(self) -> Iterator[IO[bytes]]:
-        "Its bytes, unpacked."
+    def stored(self) -> Iterator[IO[bytes]]:
+        "Its bytes, still compressed if they are."
         with _reading(str(self)), ExitStack() as stack:
             if self.member:
-                stream = stack.enter_context(_open_member(self.path, self.member, stack))
+                yield stack.enter_context(_open_member(self.path, self.member, stack))
             else:
-                stream = stack.enter_context(self.path.open("rb") if self.piped is None else io.BytesIO(self.piped))
-            start = stream.read(8)
-            stream.seek(0)
-            unpack = next((unpack for magic, unpack in _UNPACKERS.items() if start.startswith(magic)), None)
-            yield stack.enter_context(unpack(stream)) if unpack else stream
+                yield stack.enter_context(self.path.open("rb") if self.piped is None else io.BytesIO(self.piped))
+
+    @contextmanager
+    def open(self) -> Iterator[IO[bytes]]:
+        "Its bytes, unpacked."
+        with self.stored() as stored, _unpacked(stored) as stream:
+            yield stream
 
     def start(self) -> bytes:
         "Its first few thousand bytes."
@@ -175,12 +183,16 @@ def _likely_encoding(start: bytes) -> str:
     return marked or "utf-8"
 
 
+def _decoded(stream: IO[bytes], encoding: str, errors: str) -> io.TextIOWrapper:
+    name = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
+    return io.TextIOWrapper(stream, encoding=name, errors=errors, newline="")
+
+
 @contextmanager
-def open_text(file: DataFile, encoding: str, errors: str = "strict") -> Iterator[io.TextIOWrapper]:
+def open_text(file: DataFile, encoding: str) -> Iterator[io.TextIOWrapper]:
     "The text of `file`, with its line endings as they are."
     with file.open() as stream:
-        name = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
-        yield io.TextIOWrapper(stream, encoding=name, errors=errors, newline="")
+        yield _decoded(stream, encoding, "strict")
 
 # %% ../../nbs/source/data/02_sources.ipynb #229a3601
 @dataclass
@@ -199,8 +211,8 @@ def _undecoded(block: str) -> list[str]:
 
 
 def _survey(file: DataFile, encoding: str, max_line: int) -> _Survey:
-    found, size, feeds, returns, line_length, packed = _Survey(), 0, 0, 0, 0, file.packed_size
-    with open_text(file, encoding, errors="surrogateescape") as text:
+    found, size, feeds, returns, line_length = _Survey(), 0, 0, 0, 0
+    with file.stored() as stored, _decoded(_unpacked(stored), encoding, "surrogateescape") as text:
         while block := text.read(2**20):
             line = max(feeds, returns) + 1
             if not block.isascii():
@@ -214,7 +226,7 @@ def _survey(file: DataFile, encoding: str, max_line: int) -> _Survey:
                 raise InputError(f"{file}, line {line:,}, is longer than the limit of {max_line:,} characters.")
             line_length = len(block) - max(ends) - 1 if ends else line_length + len(block)
             size, feeds, returns = size + len(block), feeds + block.count("\n"), returns + block.count("\r")
-            check_size(str(file), size, packed)
+            check_size(str(file), size, stored.tell())  # Against what has been read so far, so a bomb shows early
             if max(feeds, returns) > MAX_ROWS:
                 raise InputError(f"{file} has more than the limit of {MAX_ROWS:,} lines.")
     return found
