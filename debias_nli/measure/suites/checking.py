@@ -10,7 +10,7 @@ import hashlib
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import pandas as pd
 
@@ -25,8 +25,8 @@ from ...messages import InputError, check_choice, log
 from ...models.predictors import Predictor, as_predictor
 from ...provenance import provenance
 
-# %% ../../../nbs/source/suites/33_checking.ipynb #485a6209
-_Cases = pd.DataFrame | str | Path | Template | Sequence[Template]
+# %% ../../../nbs/source/suites/33_checking.ipynb #d555c2fb
+_Cases: TypeAlias = pd.DataFrame | str | Path | Template | Sequence[Template]
 
 
 def select_cases(
