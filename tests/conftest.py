@@ -12,7 +12,8 @@ REAL_LAYOUTS = os.environ.get("DEBIAS_NLI_LAYOUTS")
 
 @pytest.fixture(autouse=True)
 def private_settings(monkeypatch, tmp_path_factory):
-    """No test sees the user's corpora or cache unless it asks for them."""
+    """No test sees the user's corpora or cache, or downloads a corpus, unless it asks to."""
+    monkeypatch.setenv("DEBIAS_NLI_OFFLINE", "1")
     monkeypatch.delenv("DEBIAS_NLI_DATA", raising=False)
     monkeypatch.setenv("DEBIAS_NLI_CACHE", str(tmp_path_factory.mktemp("cache")))
 
@@ -53,3 +54,27 @@ def cli(capsys):
         return status, *capsys.readouterr()
 
     return call
+
+
+@pytest.fixture(scope="session")
+def small_corpus():
+    from debias_nli import demo_corpus
+
+    return demo_corpus(train_rows=200, test_rows=60)
+
+
+@pytest.fixture
+def small_dls(small_corpus):
+    from fastai.torch_core import set_seed
+
+    from debias_nli import nli_dataloaders
+
+    set_seed(0)
+    return nli_dataloaders(small_corpus, batch_size=40, device="cpu")
+
+
+@pytest.fixture(scope="session")
+def tiny_electra(tmp_path_factory):
+    from debias_nli.models.tiny import tiny_checkpoint
+
+    return tiny_checkpoint(tmp_path_factory.mktemp("electra"))

@@ -56,7 +56,7 @@ class GradientReversal(Method):
     adversaries: int = option(10, "the number of adversaries, n", low=0)
     strength: float = option(0.5, "λ of Equation 1", low=0, high=1)
     weighting: str = option("code", "as in the paper's Equation 1, or in its released code", choices=("paper", "code"))
-    head: str = option("linear", "the kind of each adversary and spectator", choices=HEADS)
+    head: str = option("stacked", "the kind of each adversary and spectator", choices=HEADS)
     spectators: int = option(0, "classifiers that watch the encoding and never change it", low=0)
     encoder: nn.Module | None = None  # The module that they read; by default, `model.encoder`
 

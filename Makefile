@@ -1,0 +1,39 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+INSTALLED := $(VENV)/.installed
+# Tests run one process for each core, so each keeps to one thread.
+TEST := DEBIAS_NLI_OFFLINE=1 OMP_NUM_THREADS=1 TOKENIZERS_PARALLELISM=false $(BIN)
+
+.PHONY: install demo test test-slow lint export docs
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: install
+	$(BIN)/debias-nli run --out runs/demo --overwrite
+
+test: install
+	$(TEST)/nbdev-test
+	$(TEST)/pytest --numprocesses auto --maxprocesses 4 -m 'not slow'
+
+test-slow: install
+	$(TEST)/pytest --numprocesses 2 -m slow
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+export: install
+	$(BIN)/nbdev-export
+
+docs: export
+	@command -v quarto >/dev/null || { echo 'This needs Quarto on the PATH: see https://quarto.org/docs/get-started/'; exit 1; }
+	PATH="$(BIN):$$PATH" nbdev-readme
+	PATH="$(BIN):$$PATH" nbdev-docs

@@ -1,0 +1,46 @@
+import ast
+import importlib.util
+import subprocess
+import sys
+from pathlib import Path
+
+import debias_nli
+
+PACKAGE = Path(debias_nli.__file__).parent
+LAYERS = {"data": 1, "models": 2, "methods": 3, "measure": 3, "study": 4, "commands": 5, "cli": 5}
+
+
+def imports_of(path):
+    package = ".".join(path.relative_to(PACKAGE.parent).parts[:-1])
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.ImportFrom):
+            yield importlib.util.resolve_name("." * node.level + (node.module or ""), package), node.names
+
+
+def test_imports_run_one_way():
+    edges = {
+        (path.relative_to(PACKAGE).parts[0].removesuffix(".py"), module.split(".")[1])
+        for path in PACKAGE.rglob("[!_]*.py")
+        for module, _ in imports_of(path)
+        if module.startswith("debias_nli.")
+    }
+    assert ("study", "methods") in edges
+    assert not {
+        (user, used) for user, used in edges if user != used and used in LAYERS and LAYERS[used] >= LAYERS.get(user, 0)
+    }
+
+
+def test_the_lazy_names_are_the_typed_ones():
+    typed = {
+        name.name: module
+        for module, names in imports_of(PACKAGE / "__init__.py")
+        for name in names
+        if module != "typing"
+    }
+    assert {name: getattr(debias_nli, name).__module__ for name in debias_nli.__all__} == typed
+
+
+def test_help_does_not_import_torch():
+    script = "import sys, atexit, debias_nli.cli as cli; atexit.register(lambda: print('torch' in sys.modules)); cli.main(['--help'])"
+    printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    assert "audit" in printed and printed.endswith("False\n")
