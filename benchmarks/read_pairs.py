@@ -9,7 +9,6 @@ The time leaves out importing the package. The memory is the whole process's pea
 
 import argparse
 import multiprocessing
-import os
 import platform
 import resource
 import statistics
@@ -29,6 +28,7 @@ from debias_nli.data.labels import THREE_WAY
 from debias_nli.data.reading import read_pairs
 from debias_nli.files import csv_text, write_text
 from debias_nli.messages import log
+from debias_nli.provenance import provenance
 
 FORMATS = ["jsonl", "csv", "tsv", "parquet"]
 TARGET_SECONDS_PER_PAIR = 5 / 550_000
@@ -79,17 +79,6 @@ def in_fresh_process(function: Callable, *arguments: object):
         return pool.submit(function, *arguments).result()
 
 
-def hardware() -> str:
-    info = Path("/proc/cpuinfo")
-    models = (
-        [line.split(":")[1].strip() for line in info.read_text().splitlines() if "model name" in line]
-        if info.exists()
-        else []
-    )
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return f"{models[0] if models else platform.machine()}, {cores} cores"
-
-
 def measure(kind: str, rows: int, repeats: int) -> dict[str, object]:
     with TemporaryDirectory() as folder:
         path = Path(folder, f"pairs.{kind}")
@@ -120,7 +109,7 @@ def main() -> None:
     record = {
         "repeats": arguments.repeats,
         "seed": SEED,
-        "hardware": hardware(),
+        "hardware": provenance()["hardware"],
         "versions": f"Python {platform.python_version()}, pandas {pd.__version__}, pyarrow {pa.__version__}",
         "command": " ".join(["python benchmarks/read_pairs.py", *sys.argv[1:]]),
     }
