@@ -72,6 +72,20 @@ def test_leakage_is_counted():
     assert "the premise of 10 and the whole pair of 7" in found.verdict
 
 
+def test_a_file_that_names_its_splits_is_audited_by_them():
+    table = pd.concat(
+        [TRAIN.assign(split="train"), CORPUS["test"].assign(split="test"), TRAIN[:7].assign(split="test")]
+    )
+    found = audit(table)
+    assert (found.record["fitted_on"], found.record["scored_on"]) == ("train", "test")
+    assert found.leakage["pairs"].tolist() == [7] and found.to_dict()["rows"] == len(table)
+
+
+def test_a_report_that_cannot_be_saved_is_refused_before_the_work(cli, file):
+    status, out, err = cli("audit", file, "--json", "--report", file / "audit.html")
+    assert (status, out, err.count("\n")) == (2, "", 1) and "cannot be saved" in err
+
+
 def test_a_two_class_test_split_makes_the_whole_audit_two_class():
     test = CORPUS["test"].replace({"label": dict.fromkeys(["neutral", "contradiction"], "not_entailment")})
     found = audit({"train": TRAIN, "test": test})

@@ -90,6 +90,32 @@ def test_a_table_that_names_its_splits_supplies_its_own_expert():
     assert evaluate(MODEL, table, split="test").metrics == evaluate(MODEL, CORPUS).metrics
 
 
+def test_the_result_records_the_split_that_was_really_scored():
+    def scored(data, **options):
+        result = evaluate(MODEL, data, expert=MODEL, **options).to_dict()
+        return result["split"], result["warnings"]
+
+    assert [scored("demo"), scored({"validation": TEST}), scored(TEST)] == [("test", []), ("dev", []), ("all", [])]
+    assert scored(TEST, split="dev") == ("all", ["demo has no splits, so all of it was scored, and not a dev split."])
+    table = pd.concat([TRAIN.assign(split="train"), TEST.assign(split="test")])
+    assert "marks for training" in scored(table)[1][0] and scored(table, split="test") == ("test", [])
+
+
+@pytest.mark.parametrize("data", ["demo", "transfer"])
+def test_a_misspelt_keyword_is_refused(data):
+    with pytest.raises(InputError, match="'spilt'"):
+        evaluate(MODEL, data, spilt="dev")
+
+
+def test_two_classes_under_three_way_names_get_a_warning():
+    pairs = TWO_CLASS.replace({"label": {"not_entailment": "neutral"}})
+    assert "--label-map neutral=not_entailment" in evaluate(MODEL, pairs).warnings[-1]
+    mapped = evaluate(MODEL, pairs, label_map="neutral=not_entailment", expert=MODEL)
+    assert (mapped.metrics["accuracy"], mapped.warnings) == (TWO_CLASS_ACCURACY, [])
+    assert "only one way to be wrong" in mapped.notes[-1]
+    assert evaluate(MODEL, TWO_CLASS, three_way=True).warnings == []
+
+
 def test_an_expert_fitted_on_the_test_pairs_gets_a_warning():
     assert "fitted on 200 of the 200 pairs" in evaluate(MODEL, TEST, expert=TEST).warnings[0]
 

@@ -128,6 +128,8 @@ SAME_PAIRS = {
     "list.jsonl": json.dumps(RECORDS),
     "pretty.jsonl": "\n".join(json.dumps(record, indent=2) for record in RECORDS),
     "wrapped.json": json.dumps({"version": 1, "examples": RECORDS}),
+    "wrapped-by-line.json": '{"data": [\n' + ",\n".join(map(json.dumps, RECORDS)) + "\n]}",
+    "described.json": '{"about": {"version": 1},\n"data": ' + json.dumps(RECORDS) + "}",
     "pasted.json": f"```json\n// Batch 1\n{json.dumps(RECORDS, indent=2)}\n```\n",
     "columns.json": json.dumps(FRAME.to_dict("list")),
     "records.txt": "\n".join("".join(f"{key}: {value}\n" for key, value in record.items()) for record in RECORDS),
@@ -170,6 +172,7 @@ REFUSED = {
     "swallowed.csv": ('premise,hypothesis,label\n"One,Two,neutral\nThree",Four,neutral\n', "down to line 3"),
     "two-encodings.csv": (delimited().encode() + b"caf\xe9,b,neutral\n", "line 6, has bytes that are not utf-8"),
     "cut.jsonl": (JSONL[:-9], "line 4, is not valid JSON"),
+    "cut-first.jsonl": ('{"premise": "a\n' + JSONL, "line 1, is not valid JSON"),
     "scalar.jsonl": (JSONL + "7\n", "line 5, is not an object"),
     "tokens.jsonl": (JSONL + '{"premise": ["a"], "hypothesis": "b", "label": "e"}', "line 5: the premise is a list"),
     "surrogate.jsonl": (JSONL + '{"premise": "\\ud83d", "hypothesis": "b", "label": "e"}', "line 5, has half"),
@@ -335,6 +338,56 @@ def test_for_prediction_the_input_can_be_printed_back(read):
     pairs = read("input.csv", delimited(rows), labelled=False)
     assert pairs.rename(columns=pairs.attrs["columns"]).to_csv(index=False, lineterminator="\n") == delimited(rows)
     assert len(read("bare.csv", delimited([row[:2] for row in [HEADER, *ROWS]]), labelled=False)) == 4
+
+
+def test_positions_count_an_empty_column_too(read):
+    text = delimited([["", "x", "y", "z", "notes"], *(["", *row, "neutral"] for row in ROWS)])
+    assert rows_of(read("offset.csv", text, premise=2, hypothesis=3, label=4)) == ROWS
+
+
+def test_a_first_pair_is_never_silently_taken_for_a_header(read, capsys):
+    rows = [["cats sleep", "cats rest", "e"], ["dogs run", "dogs sit", "c"]]
+    assert len(read("short.tsv", literal(rows), premise=1, hypothesis=2, label=3)) == 2
+    assert "header" not in capsys.readouterr().err
+    read("bare.tsv", literal([row[:2] for row in rows]), premise=1, hypothesis=2, labelled=False)
+    assert "line 1 was taken for a header" in capsys.readouterr().err
+
+
+def test_a_line_break_that_looks_like_a_swallowed_row_can_be_confirmed(read):
+    text = delimited([HEADER[:2], ["One, two\nthree", "It counts."]])
+    with pytest.raises(InputError, match="--quoting csv"):
+        read("verse.csv", text, labelled=False)
+    assert read("verse.csv", text, labelled=False, quoting="csv")["premise"].tolist() == ["One, two\nthree"]
+
+
+def test_records_under_their_ids_keep_them(read):
+    pairs = read("keyed.json", json.dumps(dict(zip("wxyz", RECORDS, strict=True))))
+    assert rows_of(pairs) == ROWS and pairs["id"].tolist() == list("wxyz")
+
+
+@pytest.mark.parametrize(
+    ("labels", "flag"),
+    [
+        ([1, 0, -1], "--label-map 0=NAME,1=NAME,-1=NAME "),
+        ([-2, -3], "--label-map=-2=NAME,-3=NAME "),
+        (["Y", "N"], "--label-map n=NAME,y=NAME "),
+    ],
+)
+def test_the_advised_map_covers_labels_whose_usual_meaning_is_in_doubt(labels, flag):
+    with pytest.raises(InputError, match=flag):
+        labelled(labels)
+
+
+def test_unknown_class_names_are_not_given_the_hubs_meaning():
+    def dataset(*names):
+        features = {"label": SimpleNamespace(names=names)}
+        return SimpleNamespace(features=features, to_pandas=lambda: FRAME[:3].assign(label=[0, 1, 2]))
+
+    with pytest.raises(InputError, match="from 0, are 'true', 'false', 'neither'"):
+        read_pairs(dataset("true", "false", "neither"))
+    mapped = read_pairs(dataset("true", "false", "neither"), label_map="true=e,false=c,neither=n")
+    assert mapped["label"].tolist() == ["entailment", "contradiction", "neutral"]
+    assert rows_of(read_pairs(dataset("LABEL_0", "LABEL_1", "LABEL_2"))) == ROWS[:3]
 
 
 def test_a_dataframe_is_not_changed_by_being_read():

@@ -58,6 +58,17 @@ def test_a_file_that_names_its_splits_is_divided_as_it_says(capsys):
     assert "all are used" in capsys.readouterr().err
 
 
+def test_a_split_column_that_cannot_be_followed_is_mentioned(capsys):
+    load_data(PAIRS.assign(split=["train"] * 60 + ["test"] * 45 + ["holdout"] * 15))
+    assert "because 'holdout' is not train, dev or test" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("load", [load_data, load_split, load_splits])
+def test_a_misspelt_keyword_is_refused_even_for_a_corpus(load):
+    with pytest.raises(InputError, match="'seeds'"):
+        load("demo", seeds=3)
+
+
 def test_only_the_missing_split_is_made():
     test = make_pairs([3] * 5, "Ferry")
     data = load_data({"test": test, "train": PAIRS})
@@ -99,7 +110,7 @@ def test_an_infersent_folder(tmp_path):
         ("", "not a corpus"),
         ({}, "one table for each split"),
         ({"dev": PAIRS, "validation": PAIRS}, "one table for each split"),
-        ({"train": PAIRS, "test": PAIRS.assign(label="-")}, "In the test split: .* no labelled pairs"),
+        ({"train": PAIRS, "test": PAIRS.assign(label="-")}, "In the test split: .* no labelled pairs.* withheld"),
         (PAIRS[:6], "too few distinct premises"),
         (7, "not from type int"),
     ],

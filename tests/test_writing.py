@@ -103,6 +103,13 @@ def test_a_workbook_holds_no_formula(tmp_path):
     assert (cell.value, cell.data_type) == ("=SUM(A1)", "s")
 
 
+@pytest.mark.parametrize("suffix", ["jsonl", "parquet", "csv", "xlsx"])
+def test_columns_that_share_a_name_are_all_written(suffix):
+    rows = [["a", "b", "neutral", "first", "second"]]
+    pairs = pd.DataFrame(rows, columns=[*COLUMNS, "note", "note"])
+    assert read_back(f"pairs.{suffix}", lambda path: write_pairs(pairs, path)) == rows
+
+
 def test_a_long_table_has_one_header(tmp_path):
     write_pairs(PAIRS.iloc[[1] * 20_001], tmp_path / "pairs.tsv")
     assert len((tmp_path / "pairs.tsv").read_text().splitlines()) == 20_002

@@ -8,6 +8,7 @@ __all__ = ['add_output_options', 'show', 'check_output']
 # %% ../../nbs/source/commands/19_output.ipynb #258e367d
 import argparse
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -21,15 +22,20 @@ def add_output_options(parser: argparse.ArgumentParser) -> None:
 
 
 def show(result: Any, arguments: argparse.Namespace) -> None:
-    "Print `result`, and save its page if that was asked for."
-    print(json.dumps(result.to_dict(), indent=1, allow_nan=False) if arguments.json else result)
+    "Save the page of `result` if that was asked for, and print it."
     if arguments.report:
         result.page().save(Path(arguments.report).expanduser())
         log.info(f"Wrote {arguments.report}")
+    # Last, so that a command that fails prints no result, and one cut short by `| head` still leaves its report.
+    print(json.dumps(result.to_dict(), indent=1, allow_nan=False) if arguments.json else result)
 
 # %% ../../nbs/source/commands/19_output.ipynb #b7fd026d
 def check_output(arguments: argparse.Namespace) -> None:
-    "Refuse a `--report` that does not name an HTML file."
+    "Refuse a `--report` that does not name an HTML file that can be written."
     report = arguments.report
     if report is not None and (Path(report).suffix.lower() not in (".html", ".htm") or Path(report).is_dir()):
         raise InputError(f"--report needs the name of an .html file, not {report!r}.")
+    if report is not None:
+        folder = next(place for place in Path(report).expanduser().absolute().parents if place.exists())
+        if not (folder.is_dir() and os.access(folder, os.W_OK)):
+            raise InputError(f"The report cannot be saved, because {folder} is not a folder that can be written to.")

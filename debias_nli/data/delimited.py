@@ -102,7 +102,8 @@ def _quoted_rows(
     try:
         for cells in reader:
             if reader.line_num > done + 1 and not trusted and _swallows_rows(cells, names, separator, options):
-                raise csv.Error(f"it swallows the rows down to line {offset + reader.line_num:,}")
+                meant = "if that is one row, pass --quoting csv"
+                raise csv.Error(f"it swallows the rows down to line {offset + reader.line_num:,}; {meant}")
             yield offset + done + 1, cells
             done = reader.line_num
     except csv.Error as error:

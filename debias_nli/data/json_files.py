@@ -18,7 +18,7 @@ import pandas as pd
 import pyarrow as pa
 
 from .names import ReadOptions, is_header
-from .sources import MAX_DOCUMENT, MAX_LINE, MAX_NESTING, DataFile, open_text
+from .sources import MAX_DOCUMENT, MAX_NESTING, DataFile, open_text
 from .tables import Table, check_width
 from ..messages import InputError
 
@@ -134,7 +134,8 @@ def _document_records(title: str, document: Any, options: ReadOptions) -> list[A
             dict(zip(map(str, names), row, strict=True)) if fit else row for row, fit in zip(rows, fits, strict=True)
         ]
     if parts and all(_is_pair(part, options) for part in parts):
-        return parts
+        numbered = list(document) == [str(at) for at in range(len(parts))]
+        return parts if numbered else [{"id": key} | part for key, part in document.items()]
     lists = {
         key: part for key, part in document.items() if isinstance(part, list) and part and isinstance(part[0], dict)
     }
@@ -145,14 +146,20 @@ def _document_records(title: str, document: Any, options: ReadOptions) -> list[A
 
 # %% ../../nbs/source/data/06_json.ipynb #a4c4deb1
 def _is_json_lines(head: list[str]) -> bool:
-    return len(head) > 1 and head[0].startswith("{") and (head[0].endswith(("}", "},")) or head[1].startswith("{"))
+    if len(head) < 2 or not head[0].startswith("{"):
+        return False
+    try:
+        _DECODER.raw_decode(head[0])
+    except (ValueError, RecursionError):  # The start of a document, unless it is a broken record above a sound one
+        return head[1].startswith("{") and not head[0].endswith(("[", ",", ":"))
+    return True
 
 
 def read_json_table(file: DataFile, encoding: str, options: ReadOptions) -> Table:
     "Read JSONL, or a JSON document."
     title = str(file)
     with open_text(file, encoding) as text:
-        lines = (line.strip() for line in iter(lambda: text.readline(MAX_LINE + 2), ""))
+        lines = (line.strip() for line in text)
         by_line = _is_json_lines(
             list(itertools.islice((line for line in lines if line and not line.startswith(_NOTES)), 2))
         )

@@ -4,13 +4,13 @@
 
 # %% auto #0
 __all__ = ['NO_LABEL', 'COLUMN_NAMES', 'name_key', 'label_key', 'label_name', 'parse_label_map', 'ReadOptions',
-           'candidate_columns', 'is_header']
+           'check_read_options', 'candidate_columns', 'is_header']
 
 # %% ../../nbs/source/data/03_names.ipynb #c307405b
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields
 from typing import Any
 
 from ..messages import InputError, check_choice
@@ -84,6 +84,17 @@ class ReadOptions:
     encoding: str | None = None
     quoting: str | None = None
     sheet: str | None = None
+
+    @property
+    def by_position(self) -> bool:
+        "Whether any column is chosen by its number."
+        return any(str(getattr(self, role)).isdecimal() for role in COLUMN_NAMES)
+
+
+def check_read_options(names: Iterable[str]) -> None:
+    "Refuse a keyword that describes no file. A corpus needs none of them, so a misspelt one would go unnoticed."
+    for name in names:
+        check_choice("option for reading", name, [field.name for field in fields(ReadOptions)])
 
 # %% ../../nbs/source/data/03_names.ipynb #ec59573c
 def _named(names: Sequence[Any], wanted: str | int, positions: bool) -> list[int]:

@@ -43,10 +43,12 @@ def _listed(values: Iterable[Any], most: int = 20) -> str:
 def _advice(columns: Mapping[str, Any], values: Iterable[str] = ()) -> str:
     flags = [f"--{role}-column {shlex.quote(str(name))}" for role, name in columns.items()]
     keywords = [f"{role}={name!r}" for role, name in columns.items()]
-    label_map = ",".join(f"{value[:40]}=NAME" for value in sorted(values)[:10])
+    # A value that starts with a minus goes last, or the command line would take the map for a flag.
+    ordered = sorted(values, key=lambda value: (value.startswith("-"), value))
+    label_map = ",".join(f"{value[:40]}=NAME" for value in ordered[:10])
     if not label_map:
         return f"Pass {' '.join(flags)} (in Python, {', '.join(keywords)})."
-    flags.append(f"--label-map {shlex.quote(label_map)}")
+    flags.append(f"--label-map{'=' if label_map.startswith('-') else ' '}{shlex.quote(label_map)}")
     keywords.append(f"label_map={label_map!r}")
     return (
         f"Pass {' '.join(flags)} (in Python, {', '.join(keywords)}), "
@@ -68,8 +70,14 @@ def _guess_columns(frame: pd.DataFrame) -> dict[str, int]:
 
 def _unknown_labels(column: pd.Series, options: ReadOptions) -> set[str]:
     mapped = parse_label_map(options.label_map)
-    keys = {label_key(value) for value in column.dropna().map(str).unique() if not label_name(value)} - set(mapped)
-    return set() if not mapped and _is_hub_numbering(keys) else keys
+    present = set(map(label_key, column.dropna().map(str).unique())) - set(mapped)
+    keys = {key for key in present if not label_name(key)}
+    return set() if not mapped and _is_hub_numbering(keys) else _to_map(keys, present)
+
+
+def _to_map(unknown: set[str], present: set[str]) -> set[str]:
+    # In another numbering -1 is often contradiction, and beside `y` an `n` is not neutral.
+    return unknown | (present & {"-1", "n"} if "y" in unknown else present & {"-1"}) if unknown else set()
 
 
 def _is_hub_numbering(keys: set[str]) -> bool:
@@ -145,8 +153,9 @@ def _labels(table: Table, at: int, wanted: np.ndarray, options: ReadOptions) -> 
     stated = {str(number): given.get(label_key(name)) or label_name(name) for number, name in classes.items()}
     names = [given.get(key) or stated.get(key) or label_name(key) for key in map(label_key, values)]
     unknown = {label_key(value) for value, name in zip(values, names, strict=True) if name is None}
+    own_names = any(label_key(name).removeprefix("label") != str(number) for number, name in classes.items())
     assumed = {}
-    if _is_hub_numbering(unknown) and not any(stated.values()) and set(names) <= {None, NO_LABEL}:
+    if _is_hub_numbering(unknown) and not own_names and not any(stated.values()) and set(names) <= {None, NO_LABEL}:
         assumed = dict(zip("012", THREE_WAY, strict=True))
         names = [name or assumed[label_key(value)] for value, name in zip(values, names, strict=True)]
         log.warning(
@@ -159,7 +168,9 @@ def _labels(table: Table, at: int, wanted: np.ndarray, options: ReadOptions) -> 
         cause = f"the label {values[first][:60]!r} " + (
             "is a number whose meaning is not known" if numbered else "is unknown"
         )
-        raise InputError(f"{table.title}, {table.where(codes == first)}: {cause}. {_advice({}, unknown)}")
+        cause += f" (the dataset's classes, from 0, are {_listed(classes.values())})" if own_names else ""
+        advice = _advice({}, _to_map(unknown, set(map(label_key, values)) - set(given)))
+        raise InputError(f"{table.title}, {table.where(codes == first)}: {cause}. {advice}")
     _check_classes(table, codes, values, names)
     return pd.Series(pd.array(names, dtype="str").take(codes), index=table.frame.index), assumed
 
@@ -293,7 +304,7 @@ def read_pairs(
     encoding: str | None = None,  # Needed only if it is not UTF-8, UTF-16, UTF-32 or Windows-1252
     quoting: str | None = None,  # `csv`, or `none` when quotes are ordinary characters
     sheet: str | None = None,  # Which sheet of a workbook
-    labelled: bool = True,  # If false, every row is kept, the columns keep their order, and labels stay as written
+    labelled: bool = True,  # If false, rows need no label, columns keep their order, and only a map changes a label
 ) -> pd.DataFrame:
     "Read pairs. `attrs['dropped']` counts what was left out, and `attrs['columns']` has the source's own column names."
     parse_label_map(label_map)

@@ -66,7 +66,9 @@ def is_label(cell: str, options: ReadOptions) -> bool:
 def _is_data(first: Sequence[str], below: Sequence[Sequence[str]], options: ReadOptions) -> bool:
     repeats = any(cell == other != "" for row in below for cell, other in zip(first, row, strict=False))
     sentences = any(len(cell.split()) > 3 or cell.rstrip().endswith((".", "!", "。")) for cell in first)
-    return repeats or sentences or any(is_label(cell, options) for cell in first)
+    columns = zip(first, *(row for row in below if len(row) == len(first) and any(row)), strict=True)
+    initials = any(len(column) > 1 and set(map(label_key, column)) <= set("enc") for column in columns)
+    return repeats or sentences or initials or any(is_label(cell, options) for cell in first)
 
 
 def find_start(head: Sequence[Sequence[str]], options: ReadOptions) -> tuple[int, bool]:
@@ -148,7 +150,9 @@ def table_from_rows(
     table.dropped.update("above the table" if text.strip() else "empty row" for text in above)
     head = list(itertools.islice(rows, HEAD_ROWS))
     if has_header:
-        names = head.pop(0)[1]
+        number, names = head.pop(0)
+        if options.by_position and not is_header(names, options):
+            log.warning(f"{title}: {unit} {number:,} was taken for a header. If it is a pair, put a header above it.")
     else:
         usual = Counter(len(cells) for _, cells in head if any(cells)).most_common(1)[0][0]
         names = [str(at + 1) for at in range(usual)]
@@ -156,5 +160,7 @@ def table_from_rows(
     frame = _text_frame(_squared(itertools.chain(head, rows), names, table, options), len(names))
     names = [name.strip().lstrip("\ufeff") for name in names]
     used = [at for at, name in enumerate(names) if name or frame[at].fillna("").str.strip().ne("").any()]
+    if options.by_position:  # An empty column with no name still has its place in the count
+        used = list(range(max(used, default=-1) + 1))
     table.frame = frame[used].set_axis([names[at] for at in used], axis=1)
     return table

@@ -40,8 +40,18 @@ def _plain(value: Any) -> Any:
     return value.tolist() if isinstance(value, np.ndarray | np.generic) else str(value)
 
 
+def _distinct_names(pairs: pd.DataFrame) -> list[str]:
+    # JSON and Parquet cannot hold two columns of one name. The second gets an underscore, as it does when read.
+    names: list[str] = []
+    for name in map(str, pairs.columns):
+        while name in names:
+            name += "_"
+        names.append(name)
+    return names
+
+
 def _write_json(pairs: pd.DataFrame, stream: IO[bytes], lines: bool) -> None:
-    encode, names = json.JSONEncoder(ensure_ascii=False, default=_plain).encode, [str(name) for name in pairs.columns]
+    encode, names = json.JSONEncoder(ensure_ascii=False, default=_plain).encode, _distinct_names(pairs)
     stream.write(b"" if lines else b"[")
     for at, row in enumerate(_rows(pairs)):
         # Some readers end a line at these characters too.
@@ -86,7 +96,7 @@ def _write_workbook(pairs: pd.DataFrame, stream: IO[bytes]) -> None:
 
 def _write_parquet(pairs: pd.DataFrame, stream: IO[bytes]) -> None:
     try:
-        pairs.to_parquet(stream, index=False)
+        pairs.set_axis(_distinct_names(pairs), axis=1).to_parquet(stream, index=False)
     except pa.ArrowException as error:
         raise InputError(f"Parquet needs one type in each column ({error.args[-1]}). Write JSONL.") from None
 

@@ -16,7 +16,7 @@ import numpy as np
 import pandas as pd
 
 from ..data.labels import label_ids, label_set
-from ..data.splits import data_name, fingerprint, load_splits
+from ..data.splits import data_name, fingerprint, load_splits, split_by_column
 from ..data.writing import write_pairs
 from ..files import atomic
 from .analysis import plain, readable
@@ -174,6 +174,8 @@ def audit(
     if seed < 0:
         raise InputError(f"A seed cannot be negative, as {seed} is.")
     splits = load_splits(data, **read_options)
+    if list(splits) == ["all"]:
+        splits = split_by_column(splits["all"]) or splits
     fitted_on, scored_on = _choose_splits(splits)
     fitted, scored, labels = splits[fitted_on], splits[scored_on], label_set(*splits.values())
     if fitted["premise"].nunique() < 2 or len(set(label_ids(fitted, labels))) < 2:

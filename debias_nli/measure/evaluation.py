@@ -17,7 +17,8 @@ import pandas as pd
 from ..data.corpora import CORPUS_NAMES, MissingCorpus, load_corpus
 from ..data.folders import split_name
 from ..data.labels import TWO_WAY, label_set
-from ..data.splits import data_name, fingerprint, load_split, load_splits
+from ..data.names import check_read_options
+from ..data.splits import data_name, fingerprint, load_split, load_splits, split_by_column
 from .breakdown import better_order
 from .scorecard import Evaluation, scorecard
 from .transfer import TRANSFER_MEANS, TransferEvaluation
@@ -47,7 +48,9 @@ class _Data:
         if not self.is_corpus:
             return load_split(self.source, split, **self.options)
         name = split_name(split or "test") or str(split)
-        return load_corpus(self.source, splits=name, download=self.download and download)[name]
+        pairs = load_corpus(self.source, splits=name, download=self.download and download)[name]
+        pairs.attrs["split"] = name
+        return pairs
 
 # %% ../../nbs/source/measure/12_evaluation.ipynb #d5be2528
 @dataclass
@@ -116,6 +119,24 @@ def _doubts(result: Evaluation, order: tuple[dict[str, str], float] | None, seen
     return doubts
 
 
+def _data_doubts(result: Evaluation, pairs: pd.DataFrame, asked: str | None) -> list[str]:
+    name, doubts = result.dataset, []
+    if result.record["split"] == "all" and asked not in (None, "all"):
+        doubts.append(f"{name} has no splits, so all of it was scored, and not a {asked} split.")
+    if result.record["split"] == "all" and asked is None and "train" in split_by_column(pairs):
+        doubts.append(
+            f"The figures on {name} include the rows that it marks for training. Choose a split with --split."
+        )
+    labelled = result.by_class.query("rows > 0")["label"].tolist()
+    three_classes = len(result.by_class) == 3 and label_set(pairs) != TWO_WAY
+    if three_classes and len(labelled) == 2 and labelled[0] == "entailment" and len(pairs) >= 30:
+        doubts.append(
+            f"{name} has only entailment and {labelled[1]}, but was scored on three classes. "
+            f"If {labelled[1]} means not entailed, pass --label-map {labelled[1]}=not_entailment."
+        )
+    return doubts
+
+
 def _training_corpus(predictor: Predictor, pairs: pd.DataFrame) -> str | None:
     corpus, listed = pairs.attrs.get("corpus", ""), (getattr(predictor, "metadata", None) or {}).get("trained_on") or []
     # A corpus that is made from another, as snli_hard and mnli_matched are, has that one's name in front.
@@ -146,8 +167,10 @@ def _evaluate_set(
     result.notes = [*_scoring_note(predictor.labels, pairs, three_way), expert.origin]
     if expert.predictor is not None and expert.predictor.labels == TWO_WAY and len(result.by_class) == 3:
         result.notes.append("It has two classes, so the figures on bias count only entailed or not.")
+    if expert.predictor is not None and TWO_WAY in (expert.predictor.labels, tuple(result.confusion.index)):
+        result.notes.append("Errors that follow the bias are left out: two classes leave only one way to be wrong.")
     result.record = {
-        "split": split,
+        "split": pairs.attrs["split"],
         "fingerprint": fingerprint(pairs),
         "dropped": pairs.attrs.get("dropped", {}),
         "truncated": truncated,
@@ -156,6 +179,7 @@ def _evaluate_set(
     }
     seen = 0 if expert.fitted_on is None else _shared(pairs, expert.fitted_on)
     result.warnings = _doubts(result, better_order(probabilities, predictor.labels, pairs), seen)
+    result.warnings += _data_doubts(result, pairs, split)
     return result
 
 # %% ../../nbs/source/measure/12_evaluation.ipynb #f951012d
@@ -195,6 +219,7 @@ def evaluate(
     **read_options: Any,  # Passed to `read_pairs`, for `data` and `expert` alike
 ) -> Evaluation | TransferEvaluation:
     "Measure a model's accuracy, its calibration and its reliance on the bias."
+    check_read_options(read_options)
     one_set = None if isinstance(data, str) and data == "transfer" else _Data(data, download, read_options)
     predictor = as_predictor(model)
     chosen = _chosen_expert(expert, predictor, download, read_options)
