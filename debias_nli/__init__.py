@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from debias_nli.measure.frozen_probe import FrozenProbe as FrozenProbe
     from debias_nli.measure.frozen_probe import probe as probe
     from debias_nli.measure.suites.checking import check as check
+    from debias_nli.measure.suites.templates import Template as Template
     from debias_nli.messages import InputError as InputError
     from debias_nli.methods.adversarial import GradientReversal as GradientReversal
     from debias_nli.methods.adversarial import adversarial_learner as adversarial_learner
@@ -38,8 +39,11 @@ if TYPE_CHECKING:
     from debias_nli.models.loading import load_predictor as load_predictor
     from debias_nli.models.prediction import predict as predict
     from debias_nli.models.predictors import FunctionPredictor as FunctionPredictor
+    from debias_nli.study.failure_explorer import explore_failures as explore_failures
+    from debias_nli.study.pair_explorer import explore_pair as explore_pair
     from debias_nli.study.report import load_run as load_run
     from debias_nli.study.run import run as run
+    from debias_nli.study.strength_explorer import explore_strength as explore_strength
 
 # %% ../nbs/source/basics/00_package.ipynb #c840ccae
 __version__ = "0.1.0"
@@ -55,6 +59,7 @@ _HOMES = {
     "measure.evaluation": ["evaluate"],
     "measure.frozen_probe": ["FrozenProbe", "probe"],
     "measure.suites.checking": ["check"],
+    "measure.suites.templates": ["Template"],
     "messages": ["InputError"],
     "methods.adversarial": ["GradientReversal", "adversarial_learner"],
     "methods.confidence": ["ConfidenceRegularization"],
@@ -68,8 +73,11 @@ _HOMES = {
     "models.loading": ["load_predictor"],
     "models.prediction": ["predict"],
     "models.predictors": ["FunctionPredictor"],
+    "study.failure_explorer": ["explore_failures"],
+    "study.pair_explorer": ["explore_pair"],
     "study.report": ["load_run"],
     "study.run": ["run"],
+    "study.strength_explorer": ["explore_strength"],
 }
 __all__ = [name for names in _HOMES.values() for name in names]
 

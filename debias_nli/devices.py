@@ -30,7 +30,6 @@ PRECISIONS = ("auto", "fp32", "bf16", "fp16")
 def pick_precision(precision: str, device: torch.device) -> str:
     "The number format to train in. `fp16` is for CUDA, and means `auto` elsewhere."
     if device.type == "cuda":
-        native = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
-        return native if precision == "auto" else precision
+        return "fp16" if precision == "auto" else precision
     native = "bf16" if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else "fp32"
     return native if precision in ("auto", "fp16") else precision

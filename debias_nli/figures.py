@@ -16,6 +16,7 @@ import matplotlib
 import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
 
 # %% ../nbs/source/basics/04_figures.ipynb #fe57b067
 class Plot(Figure):
@@ -36,10 +37,7 @@ def themed(
     "Yield a figure and its axes, to be drawn on in the house theme."
     style = {**sns.axes_style("whitegrid"), **sns.plotting_context("notebook", font_scale=0.85)}
     # Labels may be users' text, in which `$` is a dollar.
-    style |= {
-        "axes.prop_cycle": matplotlib.rcsetup.cycler(color=sns.color_palette("colorblind")),
-        "text.parse_math": False,
-    }
+    style |= {"axes.prop_cycle": cycler(color=sns.color_palette("colorblind")), "text.parse_math": False}
     with matplotlib.rc_context(style):
         figure = Plot(figsize=(width, height), layout="constrained")
         yield figure, figure.subplots(**grid)

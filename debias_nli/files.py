@@ -78,8 +78,15 @@ def _as_text(cell: Any) -> Any:
     return cell if cell.removeprefix("-").replace(".", "", 1).isdecimal() or cell == "-" else "'" + cell
 
 
+def _safe_column(column: pd.Series) -> pd.Series:
+    if pd.api.types.is_numeric_dtype(column):
+        return column
+    # `Series.map` would guess a new type, and turn long whole numbers into floats when one is missing.
+    return pd.Series([_as_text(cell) for cell in column], column.index, dtype=object)
+
+
 def csv_text(table: pd.DataFrame) -> str:
     "`table` as CSV in which no text can be taken for a formula."
-    safe = table.apply(lambda column: column if pd.api.types.is_numeric_dtype(column) else column.map(_as_text))
+    safe = table.apply(_safe_column)
     # With CRLF as the line ending, the writer also quotes a cell that holds a lone carriage return.
     return safe.rename(columns=_as_text).to_csv(index=False, lineterminator="\r\n")

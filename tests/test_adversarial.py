@@ -38,7 +38,9 @@ def as_sequential(heads, number):
 @pytest.mark.parametrize("weighting", ["paper", "code"])
 @pytest.mark.parametrize(("n", "strength"), [(1, 0.5), (1, 1.0), (3, 0.1), (5, 0.9), (20, 0.5)])
 def test_gradients_are_those_of_equation_one(small_dls, n, strength, weighting):
-    learn = adversarial_learner(small_dls, n, strength, weighting=weighting, adversary_head="linear", spectators=2, dim=12)
+    learn = adversarial_learner(
+        small_dls, n, strength, weighting=weighting, adversary_head="linear", spectators=2, dim=12
+    )
     model = copy.deepcopy(learn.model)
     adversaries = [as_sequential(learn.gradient_reversal.teams["adversary"], number) for number in range(n)]
     (premise, hypothesis, label), found = first_gradients(learn)

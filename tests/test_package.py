@@ -41,6 +41,7 @@ def test_the_lazy_names_are_the_typed_ones():
 
 
 def test_help_does_not_import_torch():
-    script = "import sys, atexit, debias_nli.cli as cli; atexit.register(lambda: print('torch' in sys.modules)); cli.main(['--help'])"
+    script = "import sys, atexit, debias_nli.cli as cli; atexit.register(lambda: print('torch' in sys.modules))"
+    script += "; cli.main(['--help'])"
     printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert "audit" in printed and printed.endswith("False\n")

@@ -181,6 +181,7 @@ def test_a_diverging_run_ends_with_a_message_and_can_be_retried(cli, data, tmp_p
     words = ["run", "--data", data, *QUICK, "--batch-size", 8, "--methods", "baseline", "--out", tmp_path / "run"]
     status, _, complaint = cli(*words, "--learning-rate", 1e38)
     assert status == 2 and complaint.splitlines()[-1].startswith("debias-nli: The loss became")
+    assert "after epoch 1" in cli(*words, "--learning-rate", 1e38, "--batch-size", 200)[2]
     assert cli(*words)[0] == 0
 
 
@@ -252,6 +253,25 @@ def test_the_first_papers_recipe_covers_the_words_of_every_set(small_corpus, tmp
         "spectators": 18,
     }
     assert result.history["spectator_accuracy"].between(0, 1).all()
+
+
+def test_files_named_like_our_own_things_are_still_the_users(cli, small_corpus, tiny_electra, tmp_path):
+    write_pairs(small_corpus["train"], tmp_path / "demo.csv")
+    write_pairs(small_corpus["test"].assign(label="neutral"), tmp_path / "test.csv")
+    options = {"vectors": tiny_electra, "epochs": 1, "probe_rows": 0, "out": tmp_path / "run"}
+    result = run(tmp_path / "demo.csv", "baseline", eval=tmp_path / "test.csv", **options)
+    accuracy = result.results.query("split == 'test' and metric == 'accuracy'").set_index("dataset")["value"]
+    assert result.summary.loc["baseline", ["test", "test (eval)"]].tolist() == accuracy[["demo", "test"]].tolist()
+    assert result.model("baseline").model.encoder.dim == 256
+
+
+def test_two_class_test_pairs_merge_the_training_classes(cli, small_corpus, tmp_path):
+    test = small_corpus["test"].replace({"label": {"neutral": "not_entailment", "contradiction": "not_entailment"}})
+    data = write_splits(tmp_path / "mine", small_corpus | {"test": test})
+    status, _, progress = cli(
+        "run", "--data", data, *QUICK, "--methods", "poe", "--focal.power", 1, "--out", tmp_path / "run"
+    )
+    assert status == 0 and "merged in training" in progress and "focal.power has no effect" in progress
 
 
 def test_a_model_from_a_later_release_is_refused(cli, demo_run, data, tmp_path):

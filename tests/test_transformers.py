@@ -5,9 +5,9 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from transformers import AutoModelForSequenceClassification, AutoTokenizer, pipeline
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, XLNetConfig, pipeline
 
-from debias_nli import InputError, adversarial_learner, load_corpus, load_predictor, nli_dataloaders, run
+from debias_nli import InputError, adversarial_learner, load_corpus, load_predictor, nli_dataloaders, nli_learner, run
 from debias_nli.study.config import make_config
 
 FAMILY = ["poe-reweight", "poe", "focal", "learned-mixin", "confidence", "subtract"]
@@ -95,6 +95,19 @@ def test_a_bi_encoder_is_probed_and_reloaded(small_corpus, tiny_electra, tmp_pat
     loaded, pairs = load_predictor(tmp_path / "model"), small_corpus["test"]
     np.testing.assert_allclose(loaded(pairs), learn.to_predictor()(pairs), atol=1e-6)
     assert loaded.encode(pairs).shape == (60, 32)
+    with pytest.raises(InputError, match="not a complete transformer checkpoint"):
+        nli_learner(nli_dataloaders(small_corpus, model=tmp_path / "model"))
+
+
+def test_a_model_that_reads_its_last_token_is_padded_on_the_left(small_corpus, tiny_electra, tmp_path):
+    tokenizer, names = AutoTokenizer.from_pretrained(tiny_electra), ["entailment", "neutral", "contradiction"]
+    sizes = {"vocab_size": len(tokenizer), "d_model": 16, "n_layer": 1, "n_head": 2, "d_inner": 16}
+    config = XLNetConfig(**sizes, initializer_range=0.5, id2label=dict(enumerate(names)))
+    AutoModelForSequenceClassification.from_config(config).save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    pairs = small_corpus["test"][:10]
+    alone = np.concatenate([directly(tmp_path, pairs[row : row + 1], names) for row in range(10)])
+    np.testing.assert_allclose(load_predictor(tmp_path)(pairs), alone, atol=1e-4)
 
 
 def test_a_cross_encoder_refuses_adversaries(small_corpus, tiny_electra):

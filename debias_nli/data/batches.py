@@ -19,7 +19,7 @@ from fastai.torch_core import display_df
 
 from .checkpoints import Checkpoint
 from .labels import label_ids, label_set
-from .splits import data_name, load_data
+from .splits import load_data
 from .tokens import PairTokenizer, Tokenized
 from .transformer_tokenizer import TransformerTokenizer
 from .word_tokenizer import DEFAULT_VECTORS, word_tokenizer
@@ -114,7 +114,8 @@ class PairLoaders(DataLoaders):
     ) -> None:
         loaders = [PairLoader(data, sort, bs=batch_size, shuffle=data is datasets[0]) for data in datasets]
         super().__init__(*loaders, device=pick_device(device))
-        self.tokenizer, self.labels = datasets[0].tokenizer, datasets[0].labels
+        self.tokenizer: Any = datasets[0].tokenizer
+        self.labels = datasets[0].labels
         self.vectors, self.architecture = vectors, architecture
 
     def test_dl(self, pairs: pd.DataFrame) -> PairLoader:
@@ -136,7 +137,7 @@ LSTMS = ("lstm", "bilstm")
 
 def longest_input(checkpoint: Checkpoint, pretrained: Any) -> int:
     "The most tokens that this transformer takes."
-    positions = getattr(checkpoint.config(), "max_position_embeddings", None) or 512
+    positions = max(getattr(checkpoint.config(), "max_position_embeddings", None) or 0, 0) or 512
     # RoBERTa and its kin spend two positions on padding, which only their tokenisers own up to.
     return min(positions, pretrained.model_max_length) if pretrained.model_max_length < 1e9 else positions - 2
 
@@ -157,7 +158,7 @@ def nli_dataloaders(
     splits, device = load_data(data), pick_device(device)
     tokenizer: PairTokenizer
     if model in LSTMS:
-        vectors = vectors or ("learned" if data_name(data) == "demo" else DEFAULT_VECTORS)
+        vectors = vectors or ("learned" if splits["train"].attrs.get("corpus") == "demo" else DEFAULT_VECTORS)
         tokenizer, table = word_tokenizer({**(cover or {}), **splits}, vectors, max_length)
     else:
         table, model = None, model if isinstance(model, Checkpoint) else Checkpoint(str(model))
@@ -165,6 +166,8 @@ def nli_dataloaders(
         max_length = min(max_length, longest_input(model, pretrained))
         tokenizer = TransformerTokenizer(pretrained, max_length, joined=not bi_encoder)
     labels = label_set(*splits.values())
+    if labels != label_set(splits["train"]):
+        log.warning("The dev or test pairs have two classes, so neutral and contradiction are merged in training too.")
     datasets = {name: PairDataset(splits[name], tokenizer, labels) for name in ("train", "dev", "test")}
     for name, dataset in datasets.items():
         for warning in dataset.tokenized.warnings(f"the {name} pairs"):

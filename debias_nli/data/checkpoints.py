@@ -72,6 +72,18 @@ class Checkpoint:
             raise InputError(f"{self.name} has no tokeniser that can be used: it needs a tokenizer.json.")
         return tokenizer
 
-    def model(self, kind: str = "AutoModel", **options: Any) -> Any:
-        "Its weights in float32, loaded by this auto class of transformers."
-        return self._load(kind, dtype="float32", use_safetensors=None if self.allow_pickle else True, **options)
+    def model(
+        self,
+        kind: str = "AutoModel",  # An auto class of transformers
+        trained_head: bool = False,  # Insist that the layers on top of the transformer are there too
+        **options: Any,
+    ) -> Any:
+        "Its weights in float32. transformers makes up those that it cannot find, which we refuse."
+        options |= {"dtype": "float32", "use_safetensors": None if self.allow_pickle else True}
+        model, found = self._load(kind, output_loading_info=True, **options)
+        prefix = "" if model.base_model is model else f"{model.base_model_prefix}."
+        if lost := sorted(key for key in found["missing_keys"] if key.startswith(prefix) and "pooler" not in key):
+            raise InputError(f"{self.name} is not a complete transformer checkpoint: it lacks {lost[0]}.")
+        if trained_head and found["missing_keys"]:
+            raise InputError(f"{self.name} has no trained classifier. Fine-tune it with `debias-nli run --model`.")
+        return model

@@ -85,11 +85,12 @@ class WordTokenizer:
 
     def __call__(self, pairs: pd.DataFrame) -> Tokenized:
         seen = pairs.assign(premise="") if self.hypothesis_only else pairs
-        inputs, cut, tallies = zip(self._encode(seen["premise"]), self._encode(seen["hypothesis"]), strict=True)
-        unknown, total = tallies[0] + tallies[1]
-        truncated = int((cut[0] | cut[1]).sum())
+        premises, cut_premises, premise_tally = self._encode(seen["premise"])
+        hypotheses, cut_hypotheses, hypothesis_tally = self._encode(seen["hypothesis"])
+        unknown, total = premise_tally + hypothesis_tally
+        inputs, truncated = (premises, hypotheses), int((cut_premises | cut_hypotheses).sum())
         return Tokenized(
-            inputs, (0, 0), inputs[0].lengths, count_empty(pairs), truncated, self.max_length, unknown / max(total, 1)
+            inputs, (0, 0), premises.lengths, count_empty(pairs), truncated, self.max_length, unknown / max(total, 1)
         )
 
     def decode(self, first: torch.Tensor, second: torch.Tensor) -> dict[str, str]:
@@ -111,7 +112,7 @@ class WordTokenizer:
     @classmethod
     def load(cls, folder: Path, options: dict[str, Any]) -> Self:
         "Read what `save` wrote."
-        pieces = plain_pieces(Tokenizer.from_file(str(folder / "tokenizer.json"))) if options["pieces"] else None
+        pieces: Any = plain_pieces(Tokenizer.from_file(str(folder / "tokenizer.json"))) if options["pieces"] else None
         return cls(read_json(folder / "vocabulary.json"), **options | {"pieces": pieces})
 
 # %% ../../nbs/source/data/24_word_tokenizer.ipynb #48bf4009

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['NO_HYPOTHESIS_ENCODING', 'scale_gradient', 'GradientReversal', 'adversarial_learner']
 
-# %% ../../nbs/source/methods/04_adversarial.ipynb #88370d26
-from dataclasses import dataclass
+# %% ../../nbs/source/methods/04_adversarial.ipynb #8bd3f84d
+import math
+from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Any
 
@@ -55,6 +56,7 @@ class GradientReversal(Method):
 
     adversaries: int = option(10, "the number of adversaries, n", low=0)
     strength: float = option(0.5, "λ of Equation 1", low=0, high=1)
+    _: KW_ONLY
     weighting: str = option("code", "as in the paper's Equation 1, or in its released code", choices=("paper", "code"))
     head: str = option("stacked", "the kind of each adversary and spectator", choices=HEADS)
     spectators: int = option(0, "classifiers that watch the encoding and never change it", low=0)
@@ -120,7 +122,8 @@ class GradientReversal(Method):
         self.seen, self.hits = 0, {team: torch.zeros(heads.count) for team, heads in self.teams.items()}
 
     def _best_accuracy(self, team: str) -> float:
-        return float(self.hits[team].max()) / max(self.seen, 1)
+        detached = self.learn is None  # The metric outlives a callback that was given to a single fit
+        return math.nan if detached else float(self.hits[team].max()) / max(self.seen, 1)
 
 # %% ../../nbs/source/methods/04_adversarial.ipynb #6618f264
 def adversarial_learner(
@@ -135,5 +138,5 @@ def adversarial_learner(
     **options: Any,  # For `nli_learner`
 ) -> NLILearner:
     "`nli_learner` with `GradientReversal`."
-    reversal = GradientReversal(adversaries, strength, weighting, adversary_head, spectators)
+    reversal = GradientReversal(adversaries, strength, weighting=weighting, head=adversary_head, spectators=spectators)
     return nli_learner(dls, cbs=[reversal, *L(cbs)], **options)

@@ -53,7 +53,7 @@ class ExpertLoss(Method):
                 raise InputError("With loaders of your own, pass expert_probabilities: a row for each training item.")
             if self.expert is None:
                 self.expert = fit_expert(dataset.pairs, labels=dataset.labels)
-                self.expert_probabilities = out_of_fold(dataset.pairs)
+                self.expert_probabilities = out_of_fold(dataset.pairs, labels=dataset.labels)
             else:
                 self.expert_probabilities = self.expert(dataset.pairs)
         probabilities = np.asarray(self.expert_probabilities, dtype=np.float64)
@@ -78,7 +78,6 @@ class ExpertLoss(Method):
         self.evidence = self.on_device(without_prior(self.probabilities, self.prior))
         if isinstance(self.dl, PairLoader) and not self.dl.with_rows:
             self.learn.dl = self.dl.new(with_rows=True)
-            self.dl.rng = self.dls.train.rng  # The same batches as without us
 
     def before_batch(self) -> None:
         self.learn.pair_losses = None

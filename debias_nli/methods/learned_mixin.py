@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['learned_mixin_loss', 'LearnedMixin']
 
-# %% ../../nbs/source/methods/10_learned_mixin.ipynb #88370d26
-from dataclasses import dataclass
+# %% ../../nbs/source/methods/10_learned_mixin.ipynb #d8d60680
+from dataclasses import KW_ONLY, dataclass
 
 import torch
 import torch.nn.functional as F
@@ -45,6 +45,7 @@ class LearnedMixin(ExpertLoss):
     method_name, order = "learned-mixin", 4  # Its penalty is added after any weighting
 
     penalty: float = option(0.03, "β, the weight of the entropy penalty", low=0)
+    _: KW_ONLY
     features: nn.Module | None = None  # The module whose output the gate reads; by default, `model.features`
 
     def __post_init__(self) -> None:

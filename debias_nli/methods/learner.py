@@ -6,7 +6,6 @@
 __all__ = ['nli_model', 'adamw', 'sgd', 'Diverged', 'StopIfDiverged', 'NLILearner', 'nli_learner']
 
 # %% ../../nbs/source/methods/03_learner.ipynb #8bd3f84d
-import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -72,13 +71,14 @@ class Diverged(InputError):
 class StopIfDiverged(PlainErrors):
     "Ends training with a message when the loss is not finite."
 
-    order, run_valid = 20, False
+    order = 20
 
     def after_loss(self) -> None:
-        # `lr_find` drives the loss up on purpose.
-        if not math.isfinite(self.loss_grad.item()) and not hasattr(self.learn, "lr_finder"):
+        # Validation is checked too, for an epoch's last step. `lr_find` drives the loss up on purpose.
+        if self.yb and not self.loss_grad.isfinite().all() and not hasattr(self.learn, "lr_finder"):
+            where = f"at step {self.iter + 1} of" if self.training else "after"
             raise Diverged(
-                f"The loss became {self.loss_grad.item()} at step {self.iter + 1} of epoch {self.epoch + 1}. "
+                f"The loss became {self.loss_grad.sum().item()} {where} epoch {self.epoch + 1}. "
                 "Lower the learning rate, or the method's strength."
             )
 
@@ -92,6 +92,10 @@ class NLILearner(Learner):
         for method in self.cbs:
             predictor = method.finish(predictor) if isinstance(method, Method) else predictor
         return predictor
+
+    def export(self, *args: Any, **kwargs: Any) -> None:
+        "Not offered, since a pickle breaks across machines and is not safe to share."
+        raise InputError("Save this model with learn.to_predictor().save(folder), and load it with load_predictor.")
 
     def predict(self, item: tuple[str, str]) -> tuple[str, int, np.ndarray]:
         "The label, its id and the probabilities for one `(premise, hypothesis)`."

@@ -32,7 +32,7 @@ def poe_loss(
     logits: torch.Tensor,  # The model's; log-probabilities do as well
     expert_probabilities: torch.Tensor,
     targets: torch.Tensor,
-    strength: float = 1.0,  # α
+    strength: float = 1.0,  # α; 1 is the published product, and the callback's default is gentler
 ) -> torch.Tensor:
     "The mean cross-entropy of the product."
     return F.cross_entropy(product_logits(logits, expert_probabilities, strength), targets)
@@ -58,6 +58,7 @@ def poe_learner(
     strength: float | None = None,  # α, for `poe`
     power: float | None = None,  # λ, for `poe-reweight`
     expert_probabilities: Any = None,  # For the training pairs; by default, an n-gram expert's, out of fold
+    expert: Any = None,  # Or a predictor, which is run on the training pairs
     cbs: Any = None,
     **options: Any,  # For `nli_learner`
 ) -> NLILearner:
@@ -68,4 +69,6 @@ def poe_learner(
     given = {name: value for name, value in (("strength", strength), ("power", power)) if value is not None}
     if set(given) - {own}:
         raise InputError(f"{method} takes `{own}`: the two methods' settings are different things.")
-    return nli_learner(dls, cbs=[kind(**given, expert_probabilities=expert_probabilities), *L(cbs)], **options)
+    return nli_learner(
+        dls, cbs=[kind(**given, expert_probabilities=expert_probabilities, expert=expert), *L(cbs)], **options
+    )

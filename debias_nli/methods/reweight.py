@@ -7,7 +7,7 @@ __all__ = ['reweighted_loss', 'Reweight']
 
 # %% ../../nbs/source/methods/07_reweight.ipynb #8bd3f84d
 import math
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 import torch
@@ -36,6 +36,7 @@ class Reweight(ExpertLoss):
     method_name, order = "poe-reweight", 3
 
     power: float = option(1.5, "λ of Equation 4", low=0)
+    _: KW_ONLY
     timing: str = option(
         "offline", "look the expert's answers up, or run it on each batch", choices=("offline", "online")
     )

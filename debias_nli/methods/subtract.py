@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['Subtract']
 
-# %% ../../nbs/source/methods/12_subtract.ipynb #47007ddc
-from dataclasses import dataclass, replace
+# %% ../../nbs/source/methods/12_subtract.ipynb #ed0b6564
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 from .method import Method, Resources
@@ -23,6 +23,7 @@ class Subtract(Method):
     method_name, changes_training = "subtract", False
 
     strength: float = option(0.4, "α, how much of the expert's evidence to take out", low=0)
+    _: KW_ONLY
     expert: Any = None  # By default, an n-gram expert fitted on the training pairs
     prior: Any = None
 

@@ -23,7 +23,7 @@ from threadpoolctl import threadpool_limits
 
 from ..data.labels import label_ids, label_set
 from ..messages import InputError, check_choice
-from .folders import read_config, write_config
+from .folders import new_folder, read_config, write_config
 from .predictors import Predictor
 
 # %% ../../nbs/source/models/03_experts.ipynb #314a2988
@@ -86,8 +86,11 @@ class LinearExpert:
 
     def save(self, folder: str | Path) -> None:
         "Write the expert into `folder`."
-        write_config(folder, {"kind": "linear-expert", "labels": self.labels, "sees": self.sees, "ngrams": self.ngrams})
-        save_file(self.arrays, Path(folder) / "model.safetensors")
+        with new_folder(folder) as partial:
+            write_config(
+                partial, {"kind": "linear-expert", "labels": self.labels, "sees": self.sees, "ngrams": self.ngrams}
+            )
+            save_file(self.arrays, partial / "model.safetensors")
 
     @classmethod
     def load(cls, folder: str | Path) -> Self:
@@ -144,9 +147,10 @@ def out_of_fold(
     fit: Callable[[pd.DataFrame], Predictor] | None = None,  # Makes an expert from pairs; by default, `fit_expert`
     folds: int = 5,
     seed: int = 0,  # Decides which premises share a fold
+    labels: Sequence[str] | None = None,  # The label set; by default, that of `pairs`
 ) -> np.ndarray:
     "Each pair's probabilities, from an expert fitted on the other folds."
-    labels = label_set(pairs)
+    labels = labels or label_set(pairs)
     premise_ids, premises = pd.factorize(pairs["premise"])
     if min(len(premises), folds) < 2:
         raise InputError("Out-of-fold predictions need at least two folds, and two different premises.")
@@ -179,6 +183,7 @@ class ExpertEnsemble:
 
     def save(self, folder: str | Path) -> None:
         "Write the ensemble into `folder`, with a numbered subfolder for each member."
-        write_config(folder, {"kind": "expert-ensemble", "members": len(self.members)})
-        for number, member in enumerate(self.members):
-            member.save(Path(folder) / str(number))
+        with new_folder(folder) as partial:
+            write_config(partial, {"kind": "expert-ensemble", "members": len(self.members)})
+            for number, member in enumerate(self.members):
+                member.save(partial / str(number))

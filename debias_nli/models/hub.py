@@ -80,9 +80,7 @@ def hub_predictor(
 ) -> NeuralPredictor:
     "A sequence-classification checkpoint as a predictor."
     config = checkpoint.config()
-    classifier, found = checkpoint.model("AutoModelForSequenceClassification", config=config, output_loading_info=True)
-    if found["missing_keys"]:
-        raise InputError(f"{checkpoint.name} has no trained classifier. Fine-tune it with `debias-nli run --model`.")
+    classifier = checkpoint.model("AutoModelForSequenceClassification", trained_head=True, config=config)
     if labels and len(labels) != config.num_labels:
         raise InputError(f"{len(labels)} labels were given, but {checkpoint.name} has {config.num_labels} classes.")
     ours, columns = match_labels(labels or [config.id2label[number] for number in range(config.num_labels)])

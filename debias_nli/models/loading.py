@@ -40,7 +40,9 @@ def _transformer(checkpoint: Checkpoint, config: dict[str, Any]) -> tuple[Any, A
     pretrained = checkpoint.tokenizer()
     tokenizer = TransformerTokenizer(pretrained, **config["tokenizer"])
     if config["kind"] == "cross-encoder":
-        classifier = checkpoint.model("AutoModelForSequenceClassification", config=checkpoint.config())
+        classifier = checkpoint.model(
+            "AutoModelForSequenceClassification", trained_head=True, config=checkpoint.config()
+        )
         return CrossEncoder(classifier, pretrained, config["columns"]), tokenizer
     transformer = AutoModel.from_config(checkpoint.config(), trust_remote_code=checkpoint.trust_remote_code)
     shape = {name: config[name] for name in ("head", "difference")}

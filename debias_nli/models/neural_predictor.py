@@ -18,9 +18,8 @@ import torch
 from torch import nn
 
 from ..data.tokens import Tokenized
-from ..files import atomic
-from ..messages import InputError
-from .folders import write_config
+from ..messages import InputError, log
+from .folders import new_folder, write_config
 from .subtraction import subtract_bias
 
 # %% ../../nbs/source/models/10_neural_predictor.ipynb #9011855f
@@ -87,17 +86,18 @@ class NeuralPredictor:
 
     def save(self, folder: str | Path) -> None:
         "Write a model folder, which `load_predictor` reads. The folder must be new or empty."
-        if Path(folder).is_file() or any(Path(folder).glob("*")):
-            raise InputError(f"{folder} is not an empty folder, so nothing was saved there.")
         encoder = getattr(self.model, "encoder", None)
         if not hasattr(self.model, "save") or not (encoder is None or hasattr(encoder, "describe")):
             raise InputError("Only this library's own architectures can be saved as a model folder.")
-        with atomic(folder) as partial:
-            partial.mkdir()
+        if self.subtract and not hasattr(self.expert, "save"):
+            raise InputError("This model's predictions need its expert, which has no `save` method.")
+        with new_folder(folder) as partial:
             config = self.model.save(partial) | {"labels": self.labels, "tokenizer": self.tokenizer.save(partial)}
             write_config(partial, config | {"subtract": self.subtract, "metadata": self.metadata})
-            if self.expert is not None:
+            if hasattr(self.expert, "save"):
                 self.expert.save(partial / "expert")
+            elif self.expert is not None:
+                log.warning("The expert has no `save` method, so the model was saved without it.")
 
     def __repr__(self) -> str:
         return f"NeuralPredictor({type(self.model).__name__}, labels={self.labels})"

@@ -34,10 +34,15 @@ class CrossEncoder(nn.Module):
         self.features = nn.Identity()  # Where a hook can read the pair's features
 
     def _run(self, ids: torch.Tensor, segments: torch.Tensor) -> torch.Tensor:
-        extra = {"token_type_ids": segments} if self.uses_segments else {}
-        output = self.classifier(input_ids=ids, attention_mask=ids != self.pad_id, output_hidden_states=True, **extra)
+        reads_last = getattr(self.classifier.config, "summary_type", None) == "last"
+        if reads_last:  # As XLNet does, so the padding has to come first
+            order = (ids != self.pad_id).long().argsort(dim=1, stable=True)
+            ids, segments = ids.gather(1, order), segments.gather(1, order)
+        inputs = {"input_ids": ids, "attention_mask": (ids != self.pad_id).long()}
+        inputs |= {"token_type_ids": segments} if self.uses_segments else {}
+        output = self.classifier(**inputs, output_hidden_states=True)
         states = output.get("hidden_states") or output["encoder_hidden_states"]
-        return torch.cat([output.logits.float(), states[-1][:, 0].float()], dim=1)
+        return torch.cat([output.logits.float(), states[-1][:, -1 if reads_last else 0].float()], dim=1)
 
     def _logits_and_features(self, ids: torch.Tensor, segments: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         both = in_length_groups(self._run, (ids != self.pad_id).sum(dim=1), ids, segments)
@@ -81,7 +86,7 @@ class TransformerEncoder(nn.Module):
 
     def _encode(self, ids: torch.Tensor) -> torch.Tensor:
         real = ids != self.pad_id
-        states = self.transformer(input_ids=ids, attention_mask=real).last_hidden_state
+        states = self.transformer(input_ids=ids, attention_mask=real.long()).last_hidden_state
         return pool(states.float(), real.sum(dim=1), "mean")
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:

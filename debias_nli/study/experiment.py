@@ -40,7 +40,7 @@ class Trainer:
         home = folder.path / "expert"
         if not home.exists():
             log.info(f"Fitting the expert ({config.expert})")
-            expert, answers = fit_run_expert(config, dls)
+            expert, answers = fit_run_expert(config, dls, folder.work)
             with atomic(home) as partial:
                 expert.save(partial)
                 save_file({"probabilities": answers}, partial / "train_answers.safetensors")

@@ -8,6 +8,7 @@ __all__ = ['DEFAULT_METHODS', 'run']
 # %% ../../nbs/source/study/09_run.ipynb #8e609321
 import hashlib
 import json
+import os
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -54,6 +55,14 @@ def _plan_methods(methods: str | Sequence[str] | None, config: RunConfig) -> dic
     return {name: {part: option_values(method) for part, method in parts.items()} for name, parts in made.items()}
 
 
+def _warn_of_idle_options(given: Mapping[str, Any], methods: Mapping[str, Any]) -> None:
+    in_use = {part for parts in methods.values() for part in parts}
+    for name, value in given.items():
+        owner = "adversarial" if name == "adversaries" else name.rpartition(".")[0]
+        if value is not None and owner and owner not in in_use:
+            log.warning(f"{name} has no effect, since {owner} is not among the methods.")
+
+
 def _plan_seeds(seeds: int | Sequence[int]) -> list[int]:
     chosen = list(range(seeds)) if isinstance(seeds, int) else list(dict.fromkeys(seeds))
     if not chosen or not all(isinstance(seed, int) and 0 <= seed < 2**32 for seed in chosen):
@@ -62,7 +71,7 @@ def _plan_seeds(seeds: int | Sequence[int]) -> list[int]:
 
 # %% ../../nbs/source/study/09_run.ipynb #c70b0e47
 def _evaluation_sets(
-    wanted: Any, dataset: str, read_options: Mapping[str, Any]
+    wanted: Any, dataset: str, implied: list[str], read_options: Mapping[str, Any]
 ) -> tuple[dict[str, pd.DataFrame], list[str]]:
     "Each set by name, and a warning for each that is missing but was not named outright."
     if not isinstance(wanted, Mapping):
@@ -71,7 +80,7 @@ def _evaluation_sets(
         for item in items:
             name = data_name(item)
             wanted[name if name not in wanted else f"{name}-{len(wanted) + 1}"] = item
-    optional = ["snli_hard"] * (dataset == "snli") + list(TRANSFER_SETS) * (str(wanted.get("transfer")) == "transfer")
+    optional = implied + list(TRANSFER_SETS) * (str(wanted.get("transfer")) == "transfer")
     named = {name: source for name, source in wanted.items() if not (isinstance(source, str) and source == "transfer")}
     sets, missing = {}, []
     for name, source in ({name: name for name in optional if name != dataset} | named).items():
@@ -148,11 +157,18 @@ def run(
 ) -> RunResult:
     "Train a model for each method and seed, probe and score it, and write a report. Called again, it carries on."
     dataset, device, read_options = data_name(data), pick_device(device), read_options or {}
-    config = make_config({**(method_options or {}), **options}, demo=dataset == "demo")
-    plan = {"methods": _plan_methods(methods, config), "seeds": _plan_seeds(seeds), "options": config.as_dict()}
+    # A user's own demo.csv or snli/ is not the corpus of that name.
+    known = dataset if not isinstance(data, str | os.PathLike) or data == dataset else None
+    config = make_config({**(method_options or {}), **options}, demo=known == "demo")
+    plan: dict[str, Any] = {
+        "methods": _plan_methods(methods, config),
+        "seeds": _plan_seeds(seeds),
+        "options": config.as_dict(),
+    }
 
     corpus = _sample(load_data(data, **read_options), config.train_rows)
-    others, missing = _evaluation_sets(eval, dataset, read_options)
+    others, missing = _evaluation_sets(eval, dataset, ["snli_hard"] if known == "snli" else [], read_options)
+    _warn_of_idle_options({**(method_options or {}), **options}, plan["methods"])
     described = {f"{dataset} {split}": pairs for split, pairs in corpus.items()} | others
     plan["data"] = {name: _describe(pairs) for name, pairs in described.items()}
 
@@ -161,6 +177,8 @@ def run(
     if folder.holds(plan, overwrite) and folder.record()["finished"]:
         log.info("This run has already finished, so nothing was changed. To do it again, pass --overwrite.")
         return load_run(folder.path)
+    if Path(config.model).resolve().is_relative_to(folder.path.resolve() / "models"):
+        raise InputError(f"{config.model} is inside {folder.path}, and would be replaced. Choose another folder.")
 
     dls = make_loaders(config, corpus, others, device)
     make_learner(config, dls, seed=0)  # A model that cannot be built must not cost the user the run being replaced

@@ -8,12 +8,14 @@ __all__ = ['expert_members', 'fit_run_expert']
 # %% ../../nbs/source/study/04_run_experts.ipynb #a4d76b48
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from ..data.batches import PairLoaders
+from ..data.splits import fingerprint
 from ..messages import check_choice
 from ..models.experts import VIEWS, ExpertEnsemble, fit_expert, geometric_mean, out_of_fold
 from .config import RunConfig
@@ -32,7 +34,7 @@ def expert_members(name: str) -> list[str]:
     return members
 
 
-def _fit_member(member: str, config: RunConfig, dls: PairLoaders, pairs: pd.DataFrame) -> Any:
+def _fit_member(member: str, config: RunConfig, dls: PairLoaders, work: Path | None, pairs: pd.DataFrame) -> Any:
     if member not in _NEURAL:
         return fit_expert(pairs, member.split("+"), dls.labels)
     if member == "weak":
@@ -42,15 +44,22 @@ def _fit_member(member: str, config: RunConfig, dls: PairLoaders, pairs: pd.Data
         own.train.bs = min(32, config.batch_size)
     else:
         own = dls.with_data([pairs, dls.valid_ds.pairs], replace(dls.tokenizer, hypothesis_only=True))
-    return train_model(config, own, title=f"expert ({member})")
+    checkpoint = work / f"expert-{member}-{fingerprint(pairs)}.safetensors" if work else None
+    return train_model(config, own, title=f"expert ({member})", checkpoint=checkpoint)
 
 # %% ../../nbs/source/study/04_run_experts.ipynb #cb6f532f
-def fit_run_expert(config: RunConfig, dls: PairLoaders) -> tuple[Any, np.ndarray]:
+def fit_run_expert(
+    config: RunConfig,
+    dls: PairLoaders,
+    work: Path | None = None,  # A folder through which a neural expert's training can be resumed
+) -> tuple[Any, np.ndarray]:
     "The expert, fitted on all of the training pairs; and its answers for them, out of fold unless there is one fold."
     pairs, experts, answers = dls.train_ds.pairs, [], []
     for member in expert_members(config.expert):
-        fit = partial(_fit_member, member, config, dls)
+        fit = partial(_fit_member, member, config, dls, work)
         experts.append(fit(pairs))
         in_sample = config.expert_folds == 1
-        answers.append(experts[-1](pairs) if in_sample else out_of_fold(pairs, fit, config.expert_folds))
+        answers.append(
+            experts[-1](pairs) if in_sample else out_of_fold(pairs, fit, config.expert_folds, labels=dls.labels)
+        )
     return (experts[0], answers[0]) if len(experts) == 1 else (ExpertEnsemble(experts), geometric_mean(answers))

@@ -63,7 +63,7 @@ class RunFolder:
                 f"{self.path} holds {'a finished' if record['finished'] else 'an unfinished'} run with other settings "
                 f"({_first_difference(record['plan'], plan)}). Choose another folder, or pass --overwrite."
             )
-        return record["plan"] == plan and not overwrite
+        return record["plan"] == plan and not (overwrite and record["finished"])
 
     @contextmanager
     def locked(self) -> Iterator[None]:

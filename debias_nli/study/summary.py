@@ -25,16 +25,19 @@ def figure_of(results: pd.DataFrame, metric: str, split: str = "test", dataset: 
 def headline(results: pd.DataFrame) -> pd.DataFrame:
     "The main figures, with a row for each method and seed."
     columns = {"test": figure_of(results, "accuracy"), "hard split": figure_of(results, "accuracy", "hard")}
-    columns |= {name: figure_of(results, "accuracy", dataset=name) for name in results["dataset"].unique()[1:]}
-    columns |= {metric: figure_of(results, metric) for metric in ("bias_agreement", *PROBES)}
-    return pd.DataFrame(columns, index=columns["test"].index).dropna(axis=1, how="all")
+    metrics = {metric: figure_of(results, metric) for metric in ("bias_agreement", *PROBES)}
+    for name in results["dataset"].unique()[1:]:  # A set read from test.csv must not take the place of `test`
+        columns[f"{name} (eval)" if name in columns | metrics else name] = figure_of(results, "accuracy", dataset=name)
+    return pd.DataFrame(columns | metrics, index=columns["test"].index).dropna(axis=1, how="all")
 
 
 def over_seeds(table: pd.DataFrame) -> pd.DataFrame:
     "Each method's mean in percent; with several seeds, ± half of its 95% interval."
 
     def cell(values: pd.Series) -> str:
-        mean, _, high = mean_interval(values)
+        if values.isna().all():
+            return ""
+        mean, _, high = mean_interval(values.dropna())
         return f"{100 * mean:.1f}" + ("" if np.isnan(high) else f" ± {100 * (high - mean):.1f}")
 
     return table.groupby("method", sort=False).agg(cell).reset_index()
