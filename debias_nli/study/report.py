@@ -130,7 +130,9 @@ class RunResult:
             if seeds > 1
             else "One seed, so a small difference may be noise."
         )
-        page.table(over_seeds(headline(results))).note(
+        table = over_seeds(headline(results))
+        on_bias = [name for name in ("bias_agreement", *PROBES) if name in table]
+        page.table(table.drop(columns=on_bias)).table(table[["method", *on_bias]]).note(
             f"In percent, after training on {rows:,.0f} pairs. {spread} bias_agreement is how often a model gives the "
             f"expert's answer; a perfect model's would be {percent(figure_of(results, 'expert_accuracy').iloc[0])}."
         )

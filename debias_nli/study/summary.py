@@ -49,7 +49,7 @@ def _change(difference: float, up: str = "gains", down: str = "loses") -> str:
 
 
 def _method_sentence(method: str, means: pd.DataFrame) -> str:
-    own, places = means.loc[method], {"hard split": "the hard split", "test": "the test pairs"}
+    own, places = means.loc[method], {"test": "the test pairs", "hard split": "the hard split"}
     compared = method != "baseline" and "baseline" in means.index
     change = own - means.loc["baseline"] if compared else own
     said = {
