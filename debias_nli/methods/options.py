@@ -9,7 +9,7 @@ __all__ = ['option', 'option_fields', 'option_values', 'check_options']
 import math
 import numbers
 from collections.abc import Sequence
-from dataclasses import Field, dataclass, field, fields
+from dataclasses import Field, field, fields
 from typing import Any
 
 from ..messages import InputError, check_choice
