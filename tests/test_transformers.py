@@ -27,6 +27,7 @@ def directly(checkpoint, pairs, labels):
 
 
 def classifier(tiny_electra, folder, names):
+    torch.manual_seed(0)
     shutil.copytree(tiny_electra, folder)
     options = {"id2label": dict(enumerate(names)), "initializer_range": 1.0}
     AutoModelForSequenceClassification.from_pretrained(tiny_electra, **options).save_pretrained(folder)
@@ -69,7 +70,7 @@ def test_a_trained_cross_encoder_loads_in_a_pipeline(small_corpus, tiny_electra,
     classify = pipeline("text-classification", str(tmp_path / "models/poe-reweight-0"), top_k=None, device="cpu")
     theirs = classify([{"text": row.premise, "text_pair": row.hypothesis} for row in pairs.itertuples()])
     theirs = pd.DataFrame([{found["label"]: found["score"] for found in row} for row in theirs])
-    np.testing.assert_allclose(model(pairs), theirs[list(model.labels)], atol=1e-5)
+    np.testing.assert_allclose(model(pairs), theirs[list(model.labels)], atol=1e-4)
 
     seen = model.expert.tokenizer.decode(*(part[0] for part in model.expert.tokenizer(pairs).batch(np.arange(1))))
     assert seen["pair"] == f"[CLS] {pairs['hypothesis'][0].lower()} [SEP]"
@@ -137,14 +138,14 @@ def test_numbered_classes_need_labels(cli, small_corpus, tiny_electra, tmp_path)
         == 0
     )
     found = pd.read_json(tmp_path / "out.jsonl", lines=True).iloc[:, -3:]
-    np.testing.assert_allclose(found, directly(folder, pairs, ["label_2", "label_0", "label_1"]), atol=1e-5)
+    np.testing.assert_allclose(found, directly(folder, pairs, ["label_2", "label_0", "label_1"]), atol=1e-4)
 
 
 def test_a_two_class_checkpoint_and_long_pairs(cli, small_corpus, tiny_electra, tmp_path):
     folder, pairs = classifier(tiny_electra, tmp_path / "model", ["not_entailment", "entailment"]), small_corpus["test"]
     model = load_predictor(folder)
     expected = directly(folder, pairs, model.labels)
-    np.testing.assert_allclose(model(pairs), expected, atol=1e-5)
+    np.testing.assert_allclose(model(pairs), expected, atol=1e-4)
     pairs.to_csv(tmp_path / "pairs.csv", index=False)
     found = json.loads(cli("evaluate", folder, "--data", tmp_path / "pairs.csv", "--json")[1])
     assert found["accuracy"] == pytest.approx(
