@@ -159,7 +159,8 @@ def run(
     dataset, device, read_options = data_name(data), pick_device(device), read_options or {}
     # A user's own demo.csv or snli/ is not the corpus of that name.
     known = dataset if not isinstance(data, str | os.PathLike) or data == dataset else None
-    config = make_config({**(method_options or {}), **options}, demo=known == "demo")
+    given = {**(method_options or {}), **options}
+    config = make_config(given, demo=known == "demo")
     plan: dict[str, Any] = {
         "methods": _plan_methods(methods, config),
         "seeds": _plan_seeds(seeds),
@@ -168,7 +169,7 @@ def run(
 
     corpus = _sample(load_data(data, **read_options), config.train_rows)
     others, missing = _evaluation_sets(eval, dataset, ["snli_hard"] if known == "snli" else [], read_options)
-    _warn_of_idle_options({**(method_options or {}), **options}, plan["methods"])
+    _warn_of_idle_options(given, plan["methods"])
     described = {f"{dataset} {split}": pairs for split, pairs in corpus.items()} | others
     plan["data"] = {name: _describe(pairs) for name, pairs in described.items()}
 

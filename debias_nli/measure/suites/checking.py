@@ -7,7 +7,6 @@ __all__ = ['select_cases', 'named_predictors', 'check']
 
 # %% ../../../nbs/source/suites/33_checking.ipynb #8e609321
 import hashlib
-import json
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -15,6 +14,7 @@ from typing import Any, TypeAlias
 import pandas as pd
 
 from ...data.labels import TWO_WAY
+from ..analysis import plain
 from .cases import TEMPLATES, as_cases
 from .controls import score_controls
 from .perturbations import perturbed_cases
@@ -68,8 +68,7 @@ def named_predictors(
 def _record(predictors: dict[str, Predictor], cases: pd.DataFrame) -> dict[str, Any]:
     fingerprint = hashlib.sha256(cases.to_csv(index=False, lineterminator="\n").encode()).hexdigest()[:16]
     models = {name: getattr(predictor, "metadata", {}) for name, predictor in predictors.items()}
-    as_json = json.loads(json.dumps(models, default=str), parse_constant=lambda _: None)
-    return {"cases": len(cases), "fingerprint": fingerprint, "models": as_json, **provenance()}
+    return {"cases": len(cases), "fingerprint": fingerprint, "models": plain(models), **provenance()}
 
 
 def check(
