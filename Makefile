@@ -5,7 +5,7 @@ INSTALLED := $(VENV)/.installed
 # Tests run one process for each core, so each keeps to one thread.
 TEST := DEBIAS_NLI_OFFLINE=1 OMP_NUM_THREADS=1 TOKENIZERS_PARALLELISM=false $(BIN)
 
-.PHONY: install demo test test-slow lint export docs
+.PHONY: install demo test test-slow lint export docs bench
 
 install: $(INSTALLED)
 
@@ -29,6 +29,9 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+bench: install
+	$(BIN)/python benchmarks/speed.py --device $(or $(DEVICE),auto) $(BENCH)
 
 export: install
 	$(BIN)/nbdev-export

@@ -5,11 +5,14 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/source/basics/00_package.ipynb #e500f7de
+# %% ../nbs/source/basics/00_package.ipynb #5ce16e86
 import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from debias_nli.study.study import run_study as run_study
+    from debias_nli.study.study_result import load_study as load_study
+
     from debias_nli.data.batches import nli_dataloaders as nli_dataloaders
     from debias_nli.data.corpora import corpora as corpora
     from debias_nli.data.corpora import load_corpus as load_corpus
@@ -45,8 +48,8 @@ if TYPE_CHECKING:
     from debias_nli.study.run import run as run
     from debias_nli.study.strength_explorer import explore_strength as explore_strength
 
-# %% ../nbs/source/basics/00_package.ipynb #c840ccae
-__version__ = "0.1.0"
+# %% ../nbs/source/basics/00_package.ipynb #2a6ca2b3
+__version__ = "0.2.0"
 
 _HOMES = {
     "data.batches": ["nli_dataloaders"],
@@ -78,6 +81,8 @@ _HOMES = {
     "study.report": ["load_run"],
     "study.run": ["run"],
     "study.strength_explorer": ["explore_strength"],
+    "study.study": ["run_study"],
+    "study.study_result": ["load_study"],
 }
 __all__ = [name for names in _HOMES.values() for name in names]
 

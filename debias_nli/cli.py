@@ -17,13 +17,14 @@ from typing import NoReturn
 from . import __version__
 from .messages import InputError
 
-# %% ../nbs/source/commands/00_cli.ipynb #f7e517c2
+# %% ../nbs/source/commands/00_cli.ipynb #cb686b1e
 COMMANDS = {
     "run": "train baseline and de-biased models, probe and evaluate them, and write a report",
     "audit": "measure how biased a dataset is",
     "evaluate": "measure a model's accuracy and its reliance on the bias",
     "check": "run the behavioural suites on one or more models",
     "predict": "print labels and probabilities for a file of pairs",
+    "study": "run a grid of settings and seeds, or one of the papers' experiments, with statistics",
     "corpora": "list the corpora that can be named as data",
 }
 

@@ -14,8 +14,8 @@ from platformdirs import user_cache_dir
 
 from .messages import InputError, check_choice
 
-# %% ../nbs/source/basics/02_settings.ipynb #2c785751
-_DEFAULTS = {"device": "auto", "data": "", "runs": "runs", "cache": user_cache_dir("debias_nli")}
+# %% ../nbs/source/basics/02_settings.ipynb #dd2646da
+_DEFAULTS = {"device": "auto", "data": "", "runs": "runs", "scale": "cpu", "cache": user_cache_dir("debias_nli")}
 _FOLDERS = {"data", "runs", "cache"}
 
 
@@ -35,9 +35,9 @@ def _from_file(name: str) -> str:
         return str(folder / Path(value).expanduser()) if value and name in _FOLDERS else value
     return ""
 
-# %% ../nbs/source/basics/02_settings.ipynb #e371dccc
+# %% ../nbs/source/basics/02_settings.ipynb #048c3d46
 def setting(
-    name: str,  # `device`, `data`, `runs` or `cache`
+    name: str,  # `device`, `data`, `runs`, `scale` or `cache`
     value: str | Path | None = None,  # An argument, which wins when it is given
 ) -> str:
     "The value of a setting; empty when it has none."

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['add_arguments', 'main']
 
-# %% ../../nbs/source/commands/10_run.ipynb #258e367d
+# %% ../../nbs/source/commands/10_run.ipynb #738eb522
 import argparse
+import os
 from dataclasses import Field
 from typing import Any
 
@@ -17,7 +18,7 @@ from ..methods.registry import METHODS, method_options
 from ..study.config import RunConfig
 from ..study.run import DEFAULT_METHODS, run
 
-# %% ../../nbs/source/commands/10_run.ipynb #1a1d1f2b
+# %% ../../nbs/source/commands/10_run.ipynb #91dc14d6
 def _add_flag(group: Any, name: str, found: Field[Any]) -> None:
     rules, flag = found.metadata, "--" + name.replace("_", "-")
     choices = f": {', '.join(rules['choices'])}" if rules["choices"] else ""
@@ -37,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--eval", nargs="+", action="extend", default=[], metavar="DATA", help="more sets to score on")
     parser.add_argument("--device", help="auto, cpu, cuda, cuda:1 or mps")
     parser.add_argument("--overwrite", action="store_true", help="replace the run that is in the folder")
+    parser.add_argument("--distributed", action="store_true", help="share batches between a launcher's processes")
     group = parser.add_argument_group(
         "model and training", "The defaults are the fast recipe's, for an LSTM on real data."
     )
@@ -56,7 +58,9 @@ def main(arguments: argparse.Namespace) -> None:
     options = {
         name.removeprefix("option_"): value for name, value in vars(arguments).items() if name.startswith("option_")
     }
-    own = {name: getattr(arguments, name) for name in ("out", "seeds", "eval", "device", "overwrite")}
+    own = {name: getattr(arguments, name) for name in ("out", "seeds", "eval", "device", "overwrite", "distributed")}
     result = run(arguments.data, arguments.methods, read_options=read_options(arguments), **own, **options)
+    if arguments.distributed and os.environ.get("RANK", "0") != "0":
+        return
     print(result)
     log.info(f"The report is {result.folder / 'report.html'}")

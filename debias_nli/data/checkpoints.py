@@ -29,7 +29,7 @@ def quiet_transformers() -> Iterator[None]:
         logging.set_verbosity(verbosity)
         logging.set_tqdm_hook(hook)
 
-# %% ../../nbs/source/data/22_checkpoints.ipynb #e5c7b102
+# %% ../../nbs/source/data/22_checkpoints.ipynb #66deb400
 @dataclass(frozen=True)
 class Checkpoint:
     "A Hub id or a folder, and how far to trust it."
@@ -80,6 +80,8 @@ class Checkpoint:
     ) -> Any:
         "Its weights in float32. transformers makes up those that it cannot find, which we refuse."
         options |= {"dtype": "float32", "use_safetensors": None if self.allow_pickle else True}
+        # Otherwise transformers may fetch compiled kernels from the Hub, which is remote code too.
+        options.setdefault("use_kernels", None if self.trust_remote_code else False)
         model, found = self._load(kind, output_loading_info=True, **options)
         prefix = "" if model.base_model is model else f"{model.base_model_prefix}."
         if lost := sorted(key for key in found["missing_keys"] if key.startswith(prefix) and "pooler" not in key):

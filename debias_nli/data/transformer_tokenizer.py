@@ -18,7 +18,7 @@ from .tokens import Sequences, Tokenized, count_empty, distinct_sentences
 from .word_tokenizer import plain_pieces
 from ..messages import InputError
 
-# %% ../../nbs/source/data/25_transformer_tokenizer.ipynb #00052af2
+# %% ../../nbs/source/data/25_transformer_tokenizer.ipynb #9c1dfd4e
 @dataclass(eq=False, repr=False)
 class TransformerTokenizer:
     "Turns pairs into a transformer's inputs."
@@ -70,6 +70,10 @@ class TransformerTokenizer:
         inputs = Sequences.from_lists(firsts), Sequences.from_lists(seconds)
         pad_ids = self.pretrained.pad_token_id, 0 if self.joined else self.pretrained.pad_token_id
         return Tokenized(inputs, pad_ids, np.array(premise_lengths), count_empty(pairs), truncated, self.max_length)
+
+    def identity(self) -> list[Any]:
+        "Everything that decides the ids."
+        return [self._pieces.to_str(), self.pretrained.pad_token_id, self.max_length, self.joined, self.hypothesis_only]
 
     def decode(self, first: torch.Tensor, second: torch.Tensor) -> dict[str, str]:
         "One row of a batch, as the model sees it."

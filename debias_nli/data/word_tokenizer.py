@@ -52,7 +52,7 @@ def plain_pieces(tokenizer: Tokenizer) -> Tokenizer:
     pieces.encode_special_tokens = True
     return pieces
 
-# %% ../../nbs/source/data/24_word_tokenizer.ipynb #90299ff9
+# %% ../../nbs/source/data/24_word_tokenizer.ipynb #b742dda0
 @dataclass(eq=False, repr=False)
 class WordTokenizer:
     "Turns premises and hypotheses into ids of `words`."
@@ -89,9 +89,13 @@ class WordTokenizer:
         hypotheses, cut_hypotheses, hypothesis_tally = self._encode(seen["hypothesis"])
         unknown, total = premise_tally + hypothesis_tally
         inputs, truncated = (premises, hypotheses), int((cut_premises | cut_hypotheses).sum())
-        return Tokenized(
-            inputs, (0, 0), premises.lengths, count_empty(pairs), truncated, self.max_length, unknown / max(total, 1)
-        )
+        facts = count_empty(pairs), truncated, self.max_length, float(unknown / max(total, 1))
+        return Tokenized(inputs, (0, 0), premises.lengths, *facts, premise_ids=pd.factorize(premises.starts)[0])
+
+    def identity(self) -> list[Any]:
+        "Everything that decides the ids."
+        options = self.max_length, self.lowercase, self.drop_unknown, self.hypothesis_only
+        return [self.words, options, self.pieces and self.pieces.to_str()]
 
     def decode(self, first: torch.Tensor, second: torch.Tensor) -> dict[str, str]:
         "One row of a batch, as the model sees it."

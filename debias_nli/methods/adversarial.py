@@ -41,7 +41,7 @@ def scale_gradient(tensor: torch.Tensor, factor: float) -> torch.Tensor:
     "`tensor` unchanged, with its gradient multiplied by `factor` on the way back."
     return _ScaleGradient.apply(tensor, factor)
 
-# %% ../../nbs/source/methods/04_adversarial.ipynb #6bd32beb
+# %% ../../nbs/source/methods/04_adversarial.ipynb #5cab032b
 NO_HYPOTHESIS_ENCODING = (
     "A cross-encoder has no separate encoding of the hypothesis for adversaries to read. "
     "Train the transformer as a bi-encoder: --bi-encoder, or nli_dataloaders(..., bi_encoder=True)."
@@ -60,6 +60,7 @@ class GradientReversal(Method):
     weighting: str = option("code", "as in the paper's Equation 1, or in its released code", choices=("paper", "code"))
     head: str = option("stacked", "the kind of each adversary and spectator", choices=HEADS)
     spectators: int = option(0, "classifiers that watch the encoding and never change it", low=0)
+    width: int = option(512, "the hidden size of a stacked or MLP adversary", low=1, added=True)
     encoder: nn.Module | None = None  # The module that they read; by default, `model.encoder`
 
     def __post_init__(self) -> None:
@@ -79,7 +80,7 @@ class GradientReversal(Method):
             encodings, logits, _ = read_batch(self.model, self._encoder(), self.dls, next(iter(self.dls.valid)))
             for team, count in (("adversary", self.adversaries), ("spectator", self.spectators)):
                 if count:
-                    self.teams[team] = Heads(count, encodings.shape[1], logits.shape[1], self.head)
+                    self.teams[team] = Heads(count, encodings.shape[1], logits.shape[1], self.head, self.width)
                     self.learn.metrics += L(ValueMetric(partial(self._best_accuracy, team), f"{team}_accuracy"))
 
     def before_fit(self) -> None:

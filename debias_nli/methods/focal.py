@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['focal_weights', 'focal_loss', 'Focal']
 
-# %% ../../nbs/source/methods/09_focal.ipynb #88370d26
+# %% ../../nbs/source/methods/09_focal.ipynb #03326123
 from dataclasses import dataclass
 
 import torch
@@ -14,6 +14,7 @@ from ..data.batches import PairLoader
 from .expert_loss import ExpertLoss, gold_probability
 from .options import option
 from .reweight import reweighted_loss
+from ..models.subtraction import without_prior
 
 # %% ../../nbs/source/methods/09_focal.ipynb #03e42e1f
 def focal_weights(expert_probabilities: torch.Tensor, targets: torch.Tensor, power: float = 2.0) -> torch.Tensor:
@@ -30,7 +31,7 @@ def focal_loss(
     "The mean of the weighted cross-entropies."
     return reweighted_loss(logits, focal_weights(expert_probabilities, targets, power), targets)
 
-# %% ../../nbs/source/methods/09_focal.ipynb #96547f0b
+# %% ../../nbs/source/methods/09_focal.ipynb #4e06bae4
 @dataclass(eq=False, repr=False)
 class Focal(ExpertLoss):
     "Weights each pair's loss by how far the expert is from its label."
@@ -43,7 +44,8 @@ class Focal(ExpertLoss):
         super().before_train()
         self.mean_weight = 1.0
         if isinstance(self.dl, PairLoader):
-            weights = focal_weights(self.evidence.cpu(), self.dl.dataset.targets, self.power)
+            evidence = torch.from_numpy(without_prior(self.probabilities, self.prior))
+            weights = focal_weights(evidence, self.dl.dataset.targets, self.power)
             self.mean_weight = max(weights.mean().item(), 1e-12)
 
     def after_loss(self) -> None:

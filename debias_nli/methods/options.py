@@ -14,7 +14,7 @@ from typing import Any
 
 from ..messages import InputError, check_choice
 
-# %% ../../nbs/source/methods/01_options.ipynb #f9c3d37f
+# %% ../../nbs/source/methods/01_options.ipynb #ade4aa19
 def option(
     default: Any,
     help: str,
@@ -23,10 +23,11 @@ def option(
     high: float = math.inf,  # The greatest
     choices: Sequence[str] = (),
     kind: type | None = None,  # Its type, when the default is `None`
+    added: bool = False,  # It is newer than the run format, whose records imply its default
 ) -> Any:
     "A dataclass field that users can set."
     rules = {"help": help, "low": low, "high": high, "choices": choices, "kind": kind or type(default)}
-    return field(default=default, metadata=rules)
+    return field(default=default, metadata=rules | {"added": added})
 
 
 def option_fields(owner: Any) -> list[Field[Any]]:
@@ -35,8 +36,9 @@ def option_fields(owner: Any) -> list[Field[Any]]:
 
 
 def option_values(owner: Any) -> dict[str, Any]:
-    "Each option's name and value."
-    return {found.name: getattr(owner, found.name) for found in option_fields(owner)}
+    "Each option's name and value, but for an `added` one at its default, so that older records still match."
+    values = [(found, getattr(owner, found.name)) for found in option_fields(owner)]
+    return {found.name: value for found, value in values if not found.metadata.get("added") or value != found.default}
 
 # %% ../../nbs/source/methods/01_options.ipynb #81c058fc
 _KINDS = {

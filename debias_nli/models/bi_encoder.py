@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['DIFFERENCES', 'pair_features', 'BiEncoder', 'infersent']
 
-# %% ../../nbs/source/models/06_bi_encoder.ipynb #9b5c4201
+# %% ../../nbs/source/models/06_bi_encoder.ipynb #7db07db0
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,7 @@ def pair_features(premise: torch.Tensor, hypothesis: torch.Tensor, difference: s
     gap = hypothesis - premise
     return torch.cat([hypothesis, premise, gap.abs() if difference == "absolute" else gap, hypothesis * premise], dim=1)
 
-# %% ../../nbs/source/models/06_bi_encoder.ipynb #5a7d07c2
+# %% ../../nbs/source/models/06_bi_encoder.ipynb #11a9b2f8
 class BiEncoder(nn.Module):
     "A sentence encoder, and a classifier of pairs of its encodings."
 
@@ -45,7 +46,9 @@ class BiEncoder(nn.Module):
         self.head = Heads(1, 4 * dim, classes, head)
 
     def forward(self, premise: torch.Tensor, hypothesis: torch.Tensor) -> torch.Tensor:
-        features = pair_features(self.encoder(premise), self.encoder(hypothesis), self.difference)
+        encoder = self.encoder
+        with encoder.together(premise, hypothesis) if type(encoder) is LSTMEncoder else nullcontext():
+            features = pair_features(encoder(premise), encoder(hypothesis), self.difference)
         return self.head(self.features(features))[0]
 
     def encode_hypothesis(self, premise: torch.Tensor, hypothesis: torch.Tensor) -> torch.Tensor:

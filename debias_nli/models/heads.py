@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['HEADS', 'Heads', 'head_losses', 'head_hits']
 
-# %% ../../nbs/source/models/04_heads.ipynb #a3b5e21e
+# %% ../../nbs/source/models/04_heads.ipynb #0b1de888
 import itertools
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +15,22 @@ from torch import nn
 
 from ..messages import check_choice
 
-# %% ../../nbs/source/models/04_heads.ipynb #3094d1ef
+# %% ../../nbs/source/models/04_heads.ipynb #215587c3
+class _NarrowProduct(torch.autograd.Function):
+    "`wide @ narrow`. BLAS is several times faster when the few columns are laid out as rows, forwards and back."
+
+    @staticmethod
+    def forward(context: Any, wide: torch.Tensor, narrow: torch.Tensor) -> torch.Tensor:
+        context.save_for_backward(wide, narrow)
+        with torch.autocast("cpu", enabled=False):
+            return wide @ narrow.mT.contiguous().mT
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        (wide, narrow), rows = context.saved_tensors, gradient.mT.contiguous()
+        return rows.mT @ narrow.mT.contiguous(), (rows @ wide).mT
+
+# %% ../../nbs/source/models/04_heads.ipynb #4cf159ca
 HEADS = ("linear", "mlp", "stacked")
 
 
@@ -37,7 +53,8 @@ class Heads(nn.Module):
         layers = list(zip(self.weights, self.biases, strict=True))
         while self.kind == "stacked" and len(layers) > 1:
             (weight, bias), (last_weight, last_bias) = layers[-2:]
-            layers[-2:] = [(weight @ last_weight, bias @ last_weight + last_bias)]
+            product = _NarrowProduct.apply(weight, last_weight) if weight.is_cpu else weight @ last_weight
+            layers[-2:] = [(product, bias @ last_weight + last_bias)]
         return layers
 
     def forward(self, encodings: torch.Tensor) -> torch.Tensor:

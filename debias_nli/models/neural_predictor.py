@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['frozen', 'NeuralPredictor']
 
-# %% ../../nbs/source/models/10_neural_predictor.ipynb #72f3ec53
+# %% ../../nbs/source/models/10_neural_predictor.ipynb #11c61460
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -17,6 +17,7 @@ import pandas as pd
 import torch
 from torch import nn
 
+from ..data.token_cache import cached_tokens
 from ..data.tokens import Tokenized
 from ..messages import InputError, log
 from .folders import new_folder, write_config
@@ -57,7 +58,7 @@ def _apply(model: nn.Module, function: Callable[..., torch.Tensor], tokenized: T
             outputs[rows] = found.float().cpu()
     return outputs
 
-# %% ../../nbs/source/models/10_neural_predictor.ipynb #78e3007c
+# %% ../../nbs/source/models/10_neural_predictor.ipynb #478c9484
 @dataclass(eq=False, repr=False)
 class NeuralPredictor:
     "A network as a predictor."
@@ -69,20 +70,22 @@ class NeuralPredictor:
     subtract: dict[str, Any] | None = None  # `strength` and `prior`, if the expert is subtracted when predicting
     metadata: dict[str, Any] = field(default_factory=dict)  # Where it came from
     truncated: int = 0  # How many pairs were cut in the last call
+    cache_tokens: bool = False  # Use the token cache, when other models will read the same pairs
 
     def __call__(self, pairs: pd.DataFrame) -> np.ndarray:
         if not {"premise", "hypothesis"} <= set(getattr(pairs, "columns", ())):
             raise InputError("A predictor takes a DataFrame with the columns `premise` and `hypothesis`.")
         if not len(pairs):
             return np.empty((0, len(self.labels)))
-        tokenized = self.tokenizer(pairs)
+        tokenized = cached_tokens(self.tokenizer, pairs) if self.cache_tokens else self.tokenizer(pairs)
         self.truncated = tokenized.truncated
         probabilities = _apply(self.model, self.model, tokenized).double().softmax(dim=1).numpy()
         return subtract_bias(probabilities, self.expert(pairs), **self.subtract) if self.subtract else probabilities
 
     def encode(self, pairs: pd.DataFrame) -> torch.Tensor:
         "The encoding of each hypothesis, made without its premise."
-        return _apply(self.model, self.model.encode_hypothesis, replace(self.tokenizer, hypothesis_only=True)(pairs))
+        tokenized = cached_tokens(replace(self.tokenizer, hypothesis_only=True), pairs)
+        return _apply(self.model, self.model.encode_hypothesis, tokenized)
 
     def save(self, folder: str | Path) -> None:
         "Write a model folder, which `load_predictor` reads. The folder must be new or empty."

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CrossEncoder', 'cross_encoder', 'TransformerEncoder', 'transformer_bi_encoder']
 
-# %% ../../nbs/source/models/07_transformers.ipynb #2027d4c4
+# %% ../../nbs/source/models/07_transformers.ipynb #f01f0d26
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,11 +15,14 @@ from torch import nn
 
 from ..data.checkpoints import Checkpoint, quiet_transformers
 from .bi_encoder import BiEncoder
-from .encoders import in_length_groups, pool
+from .encoders import in_length_groups, is_hooked, pool
+from .unpadded import classify, first_states, runs_unpadded
 
-# %% ../../nbs/source/models/07_transformers.ipynb #b6c2dfd6
+# %% ../../nbs/source/models/07_transformers.ipynb #9787c46b
 class CrossEncoder(nn.Module):
     "A sequence classifier from transformers: ids and segments in, logits out."
+
+    fast = True  # Set it to False to go through transformers' own `forward`, as a model with hooks does
 
     def __init__(
         self,
@@ -45,8 +48,14 @@ class CrossEncoder(nn.Module):
         return torch.cat([output.logits.float(), states[-1][:, -1 if reads_last else 0].float()], dim=1)
 
     def _logits_and_features(self, ids: torch.Tensor, segments: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        both = in_length_groups(self._run, (ids != self.pad_id).sum(dim=1), ids, segments)
-        return both[:, self.columns], both[:, len(self.columns) :]
+        real = ids != self.pad_id
+        if self.fast and runs_unpadded(self.classifier) and not is_hooked(self.classifier):
+            first = first_states(self.classifier.base_model, ids, segments if self.uses_segments else None, real)
+            both = torch.cat([classify(self.classifier, first).float(), first.float()], dim=1)
+        else:
+            both = in_length_groups(self._run, real.sum(dim=1), ids, segments)
+        # Indexing by a list would copy it to the device at every step.
+        return torch.stack([both[:, column] for column in self.columns], dim=1), both[:, len(self.columns) :]
 
     def forward(self, ids: torch.Tensor, segments: torch.Tensor) -> torch.Tensor:
         logits, features = self._logits_and_features(ids, segments)

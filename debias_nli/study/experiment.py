@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['Trainer', 'Scorer']
 
-# %% ../../nbs/source/study/06_experiment.ipynb #9f574fad
+# %% ../../nbs/source/study/06_experiment.ipynb #77d612f9
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ import pandas as pd
 from safetensors.numpy import load_file, save_file
 
 from ..data.batches import PairLoaders
-from ..data.labels import label_ids
+from ..data.labels import label_ids, label_set
 from ..files import atomic
 from ..measure.frozen_probe import probe
 from ..measure.metrics import score
@@ -30,14 +31,21 @@ from .run_experts import fit_run_expert
 from .run_folder import RunFolder
 from .training import make_learner, train_model
 
-# %% ../../nbs/source/study/06_experiment.ipynb #233e3244
+# %% ../../nbs/source/study/06_experiment.ipynb #c91983b9
 class Trainer:
     "Trains the models of one run into its folder."
 
-    def __init__(self, config: RunConfig, dls: PairLoaders, folder: RunFolder, record: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        config: RunConfig,
+        dls: PairLoaders,
+        folder: RunFolder,
+        record: Mapping[str, Any],
+        expert_home: Path | None = None,  # Where the expert is kept, when several runs share it
+    ) -> None:
         self.config, self.dls, self.folder, self.record = config, dls, folder, record
         self.prior = class_prior(dls.train_ds.targets.numpy(), len(dls.labels))
-        home = folder.path / "expert"
+        home = expert_home or folder.path / "expert"
         if not home.exists():
             log.info(f"Fitting the expert ({config.expert})")
             expert, answers = fit_run_expert(config, dls, folder.work)
@@ -94,25 +102,31 @@ class Trainer:
         if not home.exists():
             self._make(name, seed).save(home)
             (self.folder.work / f"{name}-{seed}.safetensors").unlink(missing_ok=True)
-        return self._load(home)
+        return replace(self._load(home), cache_tokens=True)
 
     def teacher_probabilities(self, seed: int) -> np.ndarray:
         "The baseline's probabilities for the training pairs."
         return self.model("baseline", seed)(self.dls.train_ds.pairs)
 
-# %% ../../nbs/source/study/06_experiment.ipynb #83f1438d
+# %% ../../nbs/source/study/06_experiment.ipynb #4cde9dc0
 class Scorer:
     "Scores the models of one run."
 
-    def __init__(self, trainer: Trainer, dataset: str, others: Mapping[str, pd.DataFrame]) -> None:
-        self.trainer, self.dataset = trainer, dataset
+    def __init__(
+        self,
+        trainer: Trainer,
+        dataset: str,
+        others: Mapping[Any, pd.DataFrame],  # By name, or by name and split
+        controls: RunFolder | None = None,  # Where the untrained encoder's probes are kept, when runs share them
+    ) -> None:
+        self.trainer, self.dataset, self.controls = trainer, dataset, controls or trainer.folder
         self.corpus = dict(zip(("train", "dev", "test"), (dl.dataset.pairs for dl in trainer.dls.loaders), strict=True))
         self.sets = {(dataset, split): self.corpus[split] for split in ("dev", "test")}
         for split, hard in (("dev", "dev_hard"), ("test", "hard")):
             pairs = self.corpus[split]
             wrong = trainer.expert(pairs).argmax(axis=1) != label_ids(pairs, trainer.dls.labels)
             self.sets[dataset, hard] = pairs[wrong]
-        self.sets |= {(name, "test"): pairs for name, pairs in others.items()}
+        self.sets |= {key if isinstance(key, tuple) else (key, "test"): pairs for key, pairs in others.items()}
         sentences = pd.concat([pairs[["premise", "hypothesis"]] for pairs in self.sets.values()])
         positions = sentences.groupby(["premise", "hypothesis"], sort=False).ngroup().to_numpy()
         self.distinct = sentences.drop_duplicates()
@@ -126,7 +140,8 @@ class Scorer:
             log.info(f"{name}, seed {seed}: probing")
             return probe(predictor(), self.corpus, rows=config.probe_rows, head=config.probe_head, seed=seed)
 
-        return {} if config.probe_rows == 0 else self.trainer.folder.once(f"probes-{name}-{seed}", compute)
+        folder = self.controls if name == "untrained" else self.trainer.folder
+        return {} if config.probe_rows == 0 else folder.once(f"probes-{name}-{seed}", compute)
 
     def _untrained(self, seed: int) -> dict[str, float]:
         trainer = self.trainer
@@ -137,10 +152,13 @@ class Scorer:
         "The model's rows of `results.csv` and of `history.csv`."
         predictor = self.trainer.model(name, seed)
         probabilities, history = predictor(self.distinct), predictor.metadata["history"]
-        figures = {
-            key: score(probabilities[rows], predictor.labels, pairs, self.expert_answers[rows])
-            for (key, pairs), rows in zip(self.sets.items(), self.rows, strict=True)
-        }
+        figures, self.predictions = {}, {}
+        for (key, pairs), rows in zip(self.sets.items(), self.rows, strict=True):
+            self.predictions[key] = probabilities[rows], self.expert_answers[rows]
+            figures[key] = score(probabilities[rows], predictor.labels, pairs, self.expert_answers[rows])
+            if len(pairs) and len(label_set(pairs)) < len(predictor.labels):
+                strict = score(probabilities[rows], predictor.labels, pairs, three_way=True)
+                figures[key]["accuracy_three_way"] = strict["accuracy"]
         seconds = sum(epoch["seconds"] for epoch in history)
         speed = len(history) * len(self.corpus["train"]) / seconds
         figures[self.dataset, "train"] = {

@@ -1,0 +1,207 @@
+"""Our speed beside the code that people use now, on real SNLI.
+
+    make bench [DEVICE=cuda] [BENCH="--only lstm-256 --precision bf16"]
+
+Takes about a quarter of an hour on two cores, and needs the machine to itself. Writes speed*.csv and speed.json.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import baselines
+import numpy as np
+import ours
+import pandas as pd
+import torch
+from harness import Contender, interleave, medians, own_process, ratio
+
+from debias_nli import load_corpus, nli_dataloaders, nli_learner
+from debias_nli.data.batches import PairDataset, PairLoaders
+from debias_nli.data.splits import fingerprint
+from debias_nli.devices import pick_device
+from debias_nli.files import write_json
+from debias_nli.provenance import provenance
+
+TRANSFORMER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+PAPER_MODEL = {"model": "lstm", "pooling": "last", "head": "stacked", "batch_size": 64, "optimizer": "sgd"}
+
+# work, our contender, theirs, and the least ratio that meets the target
+TARGETS = [
+    *[
+        row
+        for work in ("lstm-256", "lstm-2048")
+        for head in ("stacked", "linear")
+        for row in [
+            (work, f"ours, {head}", f"plain loop, {head}", 2.5),
+            (work, f"ours, {head}", "ours, no adversary", 1 / 1.1),
+        ]
+    ],
+    ("lstm-256", "ours, stacked, shuffled batches", "plain loop, stacked", np.nan),
+    ("lstm-2048", "ours, stacked", "encoding again for every head", 20),
+    ("lstm-2048", "ours, stacked, needed work", "matrix product", 0.8),
+    ("probes", "ours", "in turn", 20),
+    ("transformer", "ours", "Trainer, padded to 128", 4),
+    ("transformer", "ours", "Trainer, grouped by length", 1),
+    ("experts", "poe-reweight", "baseline", 1 / 1.02),
+    ("experts", "poe", "baseline", 1 / 1.02),
+    ("predicting", "ours", "pipeline", 1.5),
+]
+
+
+def some_premises(dls: PairLoaders, rows: int) -> PairDataset:
+    """Random premises with all their pairs, so that premises repeat as often as in the corpus."""
+    pairs = dls.train_ds.pairs
+    premises = pd.factorize(pairs["premise"])[0]
+    order = np.argsort(np.random.default_rng(0).permutation(premises.max() + 1)[premises], kind="stable")
+    return PairDataset(pairs.iloc[order[:rows]], dls.tokenizer, dls.labels)
+
+
+class Benchmarks:
+    def __init__(self, device: str, precision: str, threads: int, scratch: Path) -> None:
+        self.device, self.precision, self.threads, self.folder = device, precision, threads, str(scratch / "model")
+        self.corpus = load_corpus("snli")
+        self.dls = nli_dataloaders(self.corpus, device="cpu")
+        self.more = 1 if device == "cpu" else 10  # A GPU needs longer rounds
+        self.profiles: dict[str, pd.Series] = {}
+
+    def _ours(self, data: PairDataset, method: str, **options: Any) -> tuple[Any, ...]:
+        return data, self.dls.vectors, self.device, method, options | {"precision": self.precision}
+
+    def _plain(self, data: PairDataset, dim: int, head: str, again: bool = False) -> Callable[[], Any]:
+        return partial(baselines.plain_loop, data, self.dls.vectors, dim, head, self.device, self.precision, again)
+
+    def _adversarial(self, data: PairDataset, dim: int, head: str = "stacked", **options: Any) -> tuple[Any, ...]:
+        heads = {"adversaries": 20, "adversarial.head": head}
+        return self._ours(data, "adversarial", dim=dim, **PAPER_MODEL, **heads, **options)
+
+    def _lstm(self, data: PairDataset, dim: int) -> list[Contender]:
+        alone = self._ours(data, "baseline", dim=dim, **PAPER_MODEL)
+        contenders = [Contender("ours, no adversary", partial(ours.training, *alone))]
+        for head in ("linear", "stacked"):
+            contenders.append(Contender(f"ours, {head}", partial(ours.training, *self._adversarial(data, dim, head))))
+        with own_process() as pool:
+            self.profiles[f"lstm-{dim}"] = pool.submit(ours.profile, *self._adversarial(data, dim)).result()
+        return contenders
+
+    def lstm_256(self) -> pd.DataFrame:
+        data = some_premises(self.dls, 1280 * self.more)
+        shuffled = partial(ours.training, *self._adversarial(data, 256, batching="shuffled"))
+        contenders = [*self._lstm(data, 256), Contender("ours, stacked, shuffled batches", shuffled)]
+        contenders += [Contender(f"plain loop, {head}", self._plain(data, 256, head)) for head in ("stacked", "linear")]
+        return interleave("lstm-256", contenders, 7, self.threads)
+
+    def lstm_2048(self) -> pd.DataFrame:
+        data, one_batch = some_premises(self.dls, 256 * self.more), some_premises(self.dls, 64 * self.more)
+        contenders = [
+            *self._lstm(data, 2048),
+            Contender("matrix product", partial(baselines.matrix_product, self.device, self.precision), "GFLOP/s"),
+            *(Contender(f"plain loop, {head}", self._plain(one_batch, 2048, head)) for head in ("stacked", "linear")),
+            Contender("encoding again for every head", self._plain(one_batch, 2048, "stacked", True), rounds=2),
+        ]
+        turns = interleave("lstm-2048", contenders, 4, self.threads)
+        counter = ours.learner(data, self.dls.vectors, "cpu", "baseline", PAPER_MODEL | {"dim": 2048})
+        timed = turns[turns["contender"] == "ours, stacked"]
+        useful = timed["rate"] * ours.needed_gigaflops(counter) / len(data)
+        return pd.concat([turns, timed.assign(contender="ours, stacked, needed work", unit="GFLOP/s", rate=useful)])
+
+    def experts(self) -> pd.DataFrame:
+        data, methods = some_premises(self.dls, 512 * self.more), ("baseline", "poe-reweight", "poe")
+        contenders = [Contender(name, partial(ours.training, *self._ours(data, name))) for name in methods]
+        return interleave("experts", contenders, 60, self.threads)
+
+    def probes(self) -> pd.DataFrame:
+        small = [PairDataset(self.corpus[name][:640], self.dls.tokenizer, self.dls.labels) for name in ("dev", "test")]
+        shared = [some_premises(self.dls, 6400 * self.more), *small], self.dls.vectors
+        contenders = [
+            Contender("ours", partial(ours.probes, *shared, self.device, PAPER_MODEL), "probes/s"),
+            Contender("in turn", partial(baselines.probes_in_turn, *shared, 256, self.device), "probes/s", rounds=3),
+        ]
+        return interleave("probes", contenders, 3, self.threads)
+
+    def _transformer_loaders(self) -> PairLoaders:
+        sample = {
+            name: pairs.sample(3200 * self.more, replace=self.more > 1, random_state=0)
+            for name, pairs in self.corpus.items()
+        }
+        dls = nli_dataloaders(sample, model=TRANSFORMER, device="cpu")
+        if not Path(self.folder).exists():
+            nli_learner(dls).to_predictor().save(self.folder)
+        return dls
+
+    def transformer(self) -> pd.DataFrame:
+        # `Trainer` groups by sorting 50 batches at a time. Every tenth of those keeps its small share of padding.
+        dls = self._transformer_loaders()
+        rows = dls.train_ds.tokenized.by_length().reshape(-1, 64)[5::10].ravel()
+        data = PairDataset(dls.train_ds.pairs.iloc[rows], dls.tokenizer, dls.labels)
+        options = {"model": self.folder, "precision": self.precision}
+
+        def trainer(rows: slice, pad: bool) -> Callable[[], Any]:
+            items = data.pairs.iloc[rows], data.targets.numpy()[rows].copy()
+            return partial(baselines.hub_trainer, self.folder, *items, pad, self.device, self.precision)
+
+        contenders = [
+            Contender("ours", partial(ours.training, data, None, self.device, "baseline", options)),
+            Contender("Trainer, grouped by length", trainer(slice(None), False)),
+            Contender("Trainer, padded to 128", trainer(slice(64 * self.more), True)),
+        ]
+        return interleave("transformer", contenders, 4, self.threads)
+
+    def predicting(self) -> pd.DataFrame:
+        self._transformer_loaders()
+        pairs = self.corpus["train"].sample(10_100, random_state=0)
+        parts = [pairs[start : start + 2000] for start in range(0, len(pairs), 2000)]  # The last 100 warm up
+        contenders = [
+            Contender("ours", partial(ours.predicting, self.folder, parts, self.device)),
+            Contender("pipeline", partial(baselines.hub_pipeline, self.folder, parts, self.device)),
+        ]
+        return interleave("predicting", contenders, 5, self.threads)
+
+    def help(self) -> pd.DataFrame:
+        rows, names = [], {"work": "help", "contender": "debias-nli --help", "unit": "s"}
+        for number in range(9):
+            started = time.perf_counter()
+            subprocess.run([Path(sys.executable).with_name("debias-nli"), "--help"], check=True, capture_output=True)
+            rows.append(names | {"round": number, "rate": time.perf_counter() - started})
+        return pd.DataFrame(rows).assign(peak_mb=np.nan, device_peak_mb=np.nan)
+
+
+WORKS = ["lstm-256", "lstm-2048", "experts", "probes", "transformer", "predicting", "help"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--precision", default="fp32", choices=["fp32", "bf16"], help="of training, on both sides")
+    parser.add_argument("--threads", type=int, default=os.cpu_count())
+    parser.add_argument("--only", nargs="+", default=WORKS, choices=WORKS)
+    parser.add_argument("--out", type=Path, default=Path("runs/bench"))
+    arguments = parser.parse_args()
+    device, found = pick_device(arguments.device), []
+    with tempfile.TemporaryDirectory() as scratch:
+        benchmarks = Benchmarks(str(device), arguments.precision, arguments.threads, Path(scratch))
+        for work in arguments.only:
+            found.append(getattr(benchmarks, work.replace("-", "_"))())
+            print(medians(found[-1]).round(2).dropna(axis=1, how="all").to_string(index=False), end="\n\n", flush=True)
+    turns, names = pd.concat(found), ["work", "ours", "against", "target"]
+    rows = [dict(zip(names, row, strict=True)) | ratio(turns, *row[:3]) for row in TARGETS if row[0] in arguments.only]
+    shares = [(work, *item) for work, shares in benchmarks.profiles.items() for item in shares.items()]
+    profile = pd.DataFrame(shares, columns=["work", "operation", "share"])
+    print(pd.DataFrame(rows).round(2).to_string(index=False))
+    details = {"device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type}
+    details |= {"instructions": torch.backends.cpu.get_cpu_capability(), "threads": arguments.threads}
+    details |= {"precision": arguments.precision, "train": fingerprint(benchmarks.corpus["train"])}
+    write_json(arguments.out / "speed.json", provenance() | details)
+    for name, table in {"speed": medians(turns), "speed_ratios": pd.DataFrame(rows), "speed_profile": profile}.items():
+        table.round(3).to_csv(arguments.out / f"{name}.csv", index=False)
+
+
+if __name__ == "__main__":
+    main()

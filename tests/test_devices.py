@@ -1,0 +1,171 @@
+"""What can be checked of the GPU path without a GPU, and the same on one when there is one."""
+
+from contextlib import ExitStack
+from functools import partial
+
+import pytest
+import torch
+from fastai.callback.core import Callback, CancelBackwardException
+from fastai.optimizer import OptimWrapper
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from debias_nli import nli_dataloaders, out_of_fold
+from debias_nli.data.batches import PairLoader
+from debias_nli.methods.expert_loss import ExpertLoss
+from debias_nli.methods.registry import make_methods
+from debias_nli.methods.steps import Float16
+from debias_nli.study.config import make_config
+from debias_nli.study.epochs import History
+from debias_nli.study.training import make_learner
+
+METHODS = ["baseline", "adversarial+poe+poe-reweight", "learned-mixin+focal"]
+FAMILIES = ["bilstm", "cross-encoder"]
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+
+
+class NoTransfers(TorchDispatchMode):
+    """Refuses any operation that mixes the host's tensors with the device's."""
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **(kwargs or {}))
+        devices = {leaf.device.type for leaf in tree_leaves((args, kwargs, result)) if getattr(leaf, "ndim", 0)}
+        assert len(devices) <= 1, f"{operation} moves data between {devices}"
+        return result
+
+
+class WatchSecondStep(Callback):
+    """The first step may set things up. The second, with the cutting of its batch, runs under `watch`."""
+
+    order, finished = 100, False
+
+    def __init__(self, watch):
+        self.watch = watch
+
+    def after_batch(self):
+        if self.iter == 0:
+            self.stack.enter_context(self.watch)
+        else:
+            self.finished = True
+            raise KeyboardInterrupt
+
+    def fit(self, learn):
+        with ExitStack() as self.stack, learn.no_bar(), pytest.raises(KeyboardInterrupt):
+            learn.fit(1, cbs=self)
+        assert self.finished
+
+
+def learner(corpus, family, method, checkpoint, device="cpu", **options):
+    model = family if family == "bilstm" else str(checkpoint)
+    config = make_config({"model": model, "precision": "fp32", "clip": 1} | options)
+    methods = make_methods(method.removeprefix("adversarial+") if model != family else method, {"adversarial.width": 8})
+    for each in methods.values():
+        if isinstance(each, ExpertLoss):
+            each.expert_probabilities, each.prior = out_of_fold(corpus["train"], folds=2), [0.3, 0.3, 0.4]
+    dls = nli_dataloaders(corpus, model=model, batch_size=40, device="cpu")
+    dls.device = torch.device(device)
+    return make_learner(config, dls, 0, methods.values()).add_cb(History("test"))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("method", METHODS)
+def test_a_step_neither_reads_from_the_device_nor_copies_to_it(small_corpus, tiny_electra, family, method):
+    # Meta tensors have no values, so `.item()`, `if tensor` and `.cpu()` all raise.
+    learn = learner(small_corpus, family, method, tiny_electra, "meta")
+    learn.opt_func = partial(OptimWrapper, opt=torch.optim.AdamW)  # The fused one refuses meta tensors
+    WatchSecondStep(NoTransfers()).fit(learn)
+
+
+@pytest.mark.parametrize("slip", [lambda loss: loss.item(), lambda loss: torch.ones(2).to(loss.device)])
+def test_the_watch_catches_a_slip(small_corpus, slip):
+    learn = learner(small_corpus, "bilstm", "baseline", None, "meta")
+    learn.opt_func = partial(OptimWrapper, opt=torch.optim.AdamW)
+    learn.add_cb(Callback(after_loss=lambda self: slip(self.loss)))
+    with pytest.raises((RuntimeError, AssertionError), match="meta"):
+        WatchSecondStep(NoTransfers()).fit(learn)
+
+
+class ZeroGradients(Callback):
+    """Autograd needs a driver to go back through CUDA tensors, even fake ones. The meta test covers that part."""
+
+    def before_backward(self):
+        for parameter in self.model.parameters():
+            parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
+        raise CancelBackwardException
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.filterwarnings("ignore:Accessing the data pointer")
+def test_a_step_under_fake_cuda(small_corpus, tiny_electra, family, monkeypatch):
+    monkeypatch.setattr(FakeTensor, "as_subclass", lambda tensor, kind: tensor)
+    # PyTorch's iterator draws a seed as it starts, which would be fake too.
+    monkeypatch.setattr(PairLoader, "__iter__", lambda loader: loader.create_batches(loader.get_idxs()))
+    learn = learner(small_corpus, family, METHODS[1], tiny_electra).add_cb(ZeroGradients())
+    with FakeTensorMode(allow_non_fake_inputs=True), torch.backends.cudnn.flags(enabled=False):
+        for module in learn.model.modules():
+            for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
+                moved = torch.empty(tensor.shape, dtype=tensor.dtype, device="cuda:0")
+                setattr(module, name, torch.nn.Parameter(moved) if isinstance(tensor, torch.nn.Parameter) else moved)
+        learn.loss_func = torch.nn.CrossEntropyLoss()  # fastai's casts its inputs to a class that cannot be fake
+        learn.dls.device, learn.model.to = torch.device("cuda:0"), lambda device: None  # Fakes cannot be moved
+        WatchSecondStep(NoTransfers()).fit(learn)
+        assert learn.loss.is_cuda
+
+
+def gradients(learn):
+    found = []
+    learn.add_cb(
+        Callback(
+            after_backward=lambda self: found.extend(
+                p.grad.cpu() for p in self.model.parameters() if p.grad is not None
+            )
+        )
+    )
+    for module in learn.model.modules():
+        module.p = 0
+    with learn.no_bar(), learn.no_logging():
+        learn.fit(1, 0)
+    return torch.cat([part.flatten() for part in found])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_bfloat16_on_a_cpu_gives_nearly_the_same_gradients(small_corpus, tiny_electra, family):
+    full, half = (
+        gradients(learner(small_corpus, family, METHODS[1], tiny_electra, precision=precision, clip=0))
+        for precision in ("fp32", "bf16")
+    )
+    assert torch.cosine_similarity(full, half, dim=0) > 0.99 and not torch.equal(full, half)
+
+
+def test_float16_skips_a_step_whose_gradients_overflow(small_corpus):
+    learn = learner(small_corpus, "bilstm", "baseline", None).add_cb(Float16())
+    weight = learn.model.head.weights[0]
+    before, hook = weight.detach().clone(), weight.register_hook(lambda gradient: gradient * torch.inf)
+    learn.fit(1)
+    assert torch.equal(weight, before) and learn.float16.scaler.get_scale() < 2**16
+    hook.remove()
+    learn.fit(1)
+    assert weight.isfinite().all() and not torch.equal(weight, before)
+
+
+@needs_cuda
+@pytest.mark.parametrize("family", FAMILIES)
+def test_cuda_gives_the_gradients_of_the_cpu(small_corpus, tiny_electra, family):
+    host, device = (gradients(learner(small_corpus, family, METHODS[1], tiny_electra, on)) for on in ("cpu", "cuda"))
+    assert torch.cosine_similarity(host, device, dim=0) > 0.999
+
+
+@needs_cuda
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_step_on_cuda_never_synchronises(small_corpus, tiny_electra, family, precision):
+    class NoSynchronising:
+        def __enter__(self):
+            torch.cuda.set_sync_debug_mode("error")
+
+        def __exit__(self, *error):
+            torch.cuda.set_sync_debug_mode("default")
+
+    learn = learner(small_corpus, family, METHODS[1], tiny_electra, "cuda", precision=precision)
+    WatchSecondStep(NoSynchronising()).fit(learn)

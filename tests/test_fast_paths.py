@@ -1,0 +1,80 @@
+"""Each fast path equals the plain one, on whole models."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from fastai.learner import AvgSmoothLoss
+
+from debias_nli import GradientReversal, nli_dataloaders, nli_learner
+from debias_nli.methods.learner import sgd
+from debias_nli.methods.steps import SeedEachEpoch
+from debias_nli.models.bi_encoder import infersent
+from debias_nli.models.encoders import POOLINGS
+
+
+def sentences(count, words=4):
+    lengths = torch.randint(1, 12, (count, 1))
+    return torch.randint(1, words, (count, 12)) * (torch.arange(12) < lengths)
+
+
+@pytest.mark.parametrize("pooling", POOLINGS)
+@pytest.mark.parametrize("dim, bidirectional", [(7, True), (520, False)])
+@pytest.mark.parametrize("count", [1, 40])
+def test_the_prefix_tree_gives_the_gradients_of_dense_batches(pooling, dim, bidirectional, count):
+    torch.manual_seed(0)
+    model = infersent(4, dim=dim, bidirectional=bidirectional, pooling=pooling, head="linear", difference="signed")
+    batch, found = (sentences(count), sentences(count)[:, :7]), []
+    for model.encoder.fast in (True, False):
+        logits = model(*batch)
+        found.append((logits, torch.autograd.grad(logits.square().mean(), model.parameters())))
+    torch.testing.assert_close(*found, atol=2e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize("family", ["bilstm", "cross-encoder"])
+def test_training_ends_at_the_same_weights(small_corpus, tiny_electra, family):
+    dls = nli_dataloaders(
+        small_corpus, model=family if family == "bilstm" else tiny_electra, batch_size=50, device="cpu"
+    )
+    start, found = nli_learner(dls, dim=8, head="linear").model, []
+    for fast in (True, False):
+        model = copy.deepcopy(start)
+        for module in model.modules():
+            module.fast, module.p = fast, 0
+        torch.manual_seed(0)
+        cbs = [SeedEachEpoch(0), *[GradientReversal(2, width=8)] * (family == "bilstm")]
+        nli_learner(dls, model, opt_func=sgd, cbs=cbs).fit(1, 0.1)
+        found.append(model.state_dict())
+    torch.testing.assert_close(*found)
+    assert any(not torch.equal(found[0][name], weight) for name, weight in start.state_dict().items())
+
+
+def test_hooks_inside_an_encoder_see_whole_batches(small_corpus, tiny_electra):
+    lstm, shapes = infersent(4, dim=6, bidirectional=False), []
+    lstm.encoder.embedding.register_forward_hook(lambda *call: shapes.append(call[-1].shape))
+    lstm(sentences(3), sentences(3)[:, :5])
+    assert shapes == [(3, 12, 6), (3, 5, 6)]
+
+    dls = nli_dataloaders(small_corpus, model=tiny_electra, batch_size=4, device="cpu")
+    model, (ids, segments, _) = nli_learner(dls).model, dls.one_batch()
+    model.classifier.electra.encoder.layer[-1].register_forward_hook(lambda _, given, __: shapes.append(given[0].shape))
+    model(ids, segments)
+    assert shapes[-1] == (*ids.shape, 32)
+
+
+def test_the_recorded_losses_are_fastais(small_dls):
+    found = []
+    for ours in (True, False):
+        torch.manual_seed(0)
+        learn = nli_learner(small_dls, dim=8, cbs=SeedEachEpoch(0))
+        learn.recorder.smooth_loss = learn.recorder.smooth_loss if ours else AvgSmoothLoss()
+        learn.fit(2)
+        found.append((type(learn.recorder.smooth_loss), np.array(learn.recorder.losses)))
+    assert found[0][0] is not found[1][0] and found[0][1] == pytest.approx(found[1][1], abs=1e-5)
+
+
+def test_one_very_common_premise_does_not_fill_batches(small_corpus):
+    train = small_corpus["train"].assign(premise=["A nurse is singing.", "A pilot is singing."] * 100)
+    dls = nli_dataloaders(small_corpus | {"train": train}, batch_size=100, device="cpu")
+    assert all(len(premises.unique(dim=0)) == 2 for premises, *_ in dls.train)

@@ -1,0 +1,146 @@
+"""The named studies: their verdicts on planted effects, and each of them end to end at the smoke scale."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from debias_nli import load_study, run_study
+from debias_nli.study.grid import expand
+from debias_nli.study.papers.catalogue import EXPERIMENTS
+from debias_nli.study.papers.claims import FAILS, HOLDS, UNTOLD
+from debias_nli.study.study_result import StudyResult
+
+PROBES = ["probe_max20", "probe_linear", "probe_mlp"]
+
+
+def planted(name, figures):
+    """The paper's grid, with `figures(method, settings)` plus a little noise in place of training."""
+    rng, rows = np.random.default_rng(0), []
+    for number, point in enumerate(expand(EXPERIMENTS[name].study("paper"))):
+        settings = {key.removeprefix("adversarial."): value or 0 for key, value in point.settings.items()}
+        found = {("snli", "test", metric): 0.6 for metric in ["accuracy", "bias_agreement", "expert_accuracy", *PROBES]}
+        found |= {("snli", "test", "probe_majority"): 0.34, ("snli", "test", "majority_accuracy"): 0.34}
+        for key, value in (found | {("snli", "hard", "accuracy"): 0.6} | figures(point.method, settings)).items():
+            figure = dict(zip(("dataset", "split", "metric"), key, strict=True), value=value + rng.normal(0, 1e-4))
+            rows.append({"method": point.method, "seed": point.seed} | figure | point.settings | {"run": str(number)})
+    record = {"name": name, "scale": "paper", "failures": [], "substitutes": []}
+    return StudyResult(pd.DataFrame(rows), pd.DataFrame(), record, Path()).findings
+
+
+def verdicts(findings):
+    return [claim.verdict for claim in findings.claims]
+
+
+def on_test(**metrics):
+    return {("snli", "test", metric): value for metric, value in metrics.items()}
+
+
+def test_table1_holds_on_its_own_figures_and_fails_on_no_effect():
+    table = {
+        256: [65, 44, 42, 43, 44],
+        512: [65, 52, 45, 44, 44],
+        1024: [66, 58, 53, 52, 52],
+        2048: [66, 62, 58, 57, 53],
+    }
+
+    def published(_, run):
+        return on_test(probe_max20=table[run["dim"]][[0, 1, 5, 10, 20].index(run["adversaries"])] / 100)
+
+    found = planted("stacey-table1", published)
+    assert verdicts(found) == [HOLDS] * 4
+    assert [float(claim.ours.split()[0]) for claim in found.claims] == pytest.approx(
+        [float(claim.paper) for claim in found.claims], abs=0.11
+    )
+    assert found.tables()["probe_max20"].set_index("dim")["20"]["2048"].startswith("53.0")
+    assert verdicts(planted("stacey-table1", lambda *_: {})) == [FAILS] * 4
+
+
+def test_an_advantage_that_only_the_weak_probe_sees():
+    found = planted("stacey-table2", lambda _, run: on_test(probe_max20=0.6 - 0.01 * run["adversaries"]))
+    assert verdicts(found) == [HOLDS] * 3 + [FAILS] * 3 and not found.warnings
+
+
+def test_an_advantage_that_only_the_codes_weighting_gives():
+    def figures(_, run):
+        return on_test(**dict.fromkeys(PROBES, 0.6 - 0.005 * run["adversaries"] * (run["weighting"] == "code")))
+
+    assert verdicts(planted("stacey-weighting", figures)) == [HOLDS, FAILS] * 2
+    assert verdicts(planted("stacey-figure2", figures)) == [HOLDS, HOLDS, UNTOLD, HOLDS]
+
+
+def test_table3_and_the_hard_test_point_the_papers_way():
+    def published(_, run):
+        return on_test(
+            **dict(zip(PROBES, (0.61, 0.61, 0.62) if run["head"] == "mlp" else (0.56, 0.56, 0.66), strict=True))
+        )
+
+    assert verdicts(planted("stacey-table3", published)) == [HOLDS] * 6
+    for gain, expected in ((0.001, HOLDS), (-0.001, FAILS)):
+        found = planted(
+            "stacey-hard",
+            lambda _, run, gain=gain: {("snli_hard", "test", "accuracy"): 0.6 + gain * run["adversaries"]},
+        )
+        assert verdicts(found) == [expected]
+
+
+def test_table4_chooses_on_dev_and_scores_both_ways():
+    def figures(_, run):
+        # Dev prefers λ = 0.1, and test prefers 0.9. The ensemble gains only when two classes are scored three ways.
+        gain = {0.1: 0.1, 0.5: 0.2, 0.9: 0.3}[run["strength"]] if run["adversaries"] == 20 else 0
+        return {
+            ("snli", "dev", "accuracy"): 0.6,
+            ("sprl", "dev", "accuracy"): 0.5,
+            ("sprl", "dev", "accuracy_three_way"): 0.5 - gain,
+            ("sprl", "test", "accuracy"): 0.5,
+            ("sprl", "test", "accuracy_three_way"): 0.3 + gain,
+            ("sprl", "test", "majority_accuracy"): 0.65,
+        }
+
+    found = planted("stacey-table4", figures)
+    assert found.tables()["accuracy_three_way"].set_index("dataset")["ensemble"].tolist()[1:] == ["+10.0", "+5.0"]
+    assert verdicts(found) == [HOLDS] * 3 + [FAILS] * 3
+
+
+@pytest.mark.parametrize("slope, expected", [(-1, HOLDS), (1, FAILS)])
+def test_transfer_is_judged_within_an_architecture(slope, expected):
+    def figures(_, run):
+        size, bias = run["dim"] / 10_000, run["adversaries"] / 1000
+        return on_test(**dict.fromkeys(PROBES, 0.4 + size + bias)) | {
+            ("sick", "test", "accuracy"): 0.4 + size + slope * bias
+        }
+
+    assert verdicts(planted("stacey-transfer", figures)) == [expected] * 2
+
+
+def test_a_small_fall_in_agreement_has_the_direction_and_not_the_size():
+    found = planted("poe-table1", lambda method, _: on_test(bias_agreement=0.6 - 0.01 * (method != "baseline")))
+    assert verdicts(found) == [HOLDS, FAILS, HOLDS, FAILS, FAILS]
+
+
+def test_the_paper_scale_refuses_substitutes(cli, tmp_path):
+    status, _, messages = cli(
+        "study", "stacey-table1", "--scale", "paper", "--data", "demo", "--out", tmp_path / "study"
+    )
+    assert status == 2 and "not SNLI" in messages and "--allow-substitutes" in messages
+
+
+@pytest.mark.slow
+def test_the_paper_scale_refuses_a_partial_snli(cli, real_data, tmp_path):
+    words = "study", "poe-table1", "--scale", "paper", "--set", "train_rows=5000", "--out", tmp_path / "study"
+    assert "has 5,000 pairs, where SNLI has 549,367" in cli(*words)[2]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("paper", ["stacey", "poe"])
+def test_every_named_study_runs_and_reopens_without_its_runs(paper, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("DEBIAS_NLI_SCALE", "smoke")
+    for name in [name for name in EXPERIMENTS if name.startswith(paper)]:
+        result = run_study(name, name)
+        assert result.failures.empty and result.findings.tables() and set(verdicts(result.findings)) <= {UNTOLD}
+        shutil.rmtree(Path(name, "runs"))
+        assert load_study(name).findings.tables().keys() <= {file.stem for file in Path(name, "tables").iterdir()}
+        assert str(tmp_path.parent) not in Path(name, "study.json").read_text()

@@ -1,0 +1,29 @@
+"""What an earlier release stored still opens. Never regenerate a fixture: add one for each new format."""
+
+import shutil
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from debias_nli import load_predictor, load_run, run
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+@pytest.mark.parametrize("method", ["baseline", "adversarial", "poe+subtract"])
+def test_a_saved_model_predicts_what_it_did(method):
+    expected = pd.read_csv(FIXTURES / "predictions-0.1.0.csv").query("method == @method")
+    predictor = load_predictor(FIXTURES / "run-0.1.0" / "models" / f"{method}-0")
+    assert predictor(expected) == pytest.approx(expected[list(predictor.labels)].to_numpy(), abs=1e-6)
+
+
+def test_a_finished_run_shows_its_report():
+    assert "poe+subtract" in load_run(FIXTURES / "run-0.1.0")._repr_html_()
+
+
+def test_the_same_command_still_recognises_its_run(tmp_path):
+    folder = shutil.copytree(FIXTURES / "run-0.1.0", tmp_path / "run")
+    options = {"dim": 8, "epochs": 1, "train_rows": 300, "probe_rows": 50, "adversaries": 2}
+    result = run(methods="baseline,adversarial,poe+subtract", out=folder, **options)
+    assert result.record["environment"]["versions"]["debias_nli"] == "0.1.0"
