@@ -52,7 +52,7 @@ def test_table1_holds_on_its_own_figures_and_fails_on_no_effect():
     found = planted("stacey-table1", published)
     assert verdicts(found) == [HOLDS] * 4
     assert [float(claim.ours.split()[0]) for claim in found.claims] == pytest.approx(
-        [float(claim.paper) for claim in found.claims], abs=0.11
+        [float(claim.paper.split()[0]) for claim in found.claims], abs=0.11
     )
     assert found.tables()["probe_max20"].set_index("dim")["20"]["2048"].startswith("53.0")
     assert verdicts(planted("stacey-table1", lambda *_: {})) == [FAILS] * 4
@@ -60,7 +60,9 @@ def test_table1_holds_on_its_own_figures_and_fails_on_no_effect():
 
 def test_an_advantage_that_only_the_weak_probe_sees():
     found = planted("stacey-table2", lambda _, run: on_test(probe_max20=0.6 - 0.01 * run["adversaries"]))
-    assert verdicts(found) == [HOLDS] * 3 + [FAILS] * 3 and not found.warnings
+    assert verdicts(found) == [HOLDS] * 4 + [FAILS] * 4 and not found.warnings
+    # The paper finds nothing at 256 dimensions either.
+    assert verdicts(planted("stacey-table2", lambda *_: {})) == [UNTOLD, FAILS, FAILS, FAILS] * 2
 
 
 def test_an_advantage_that_only_the_codes_weighting_gives():
@@ -68,7 +70,7 @@ def test_an_advantage_that_only_the_codes_weighting_gives():
         return on_test(**dict.fromkeys(PROBES, 0.6 - 0.005 * run["adversaries"] * (run["weighting"] == "code")))
 
     assert verdicts(planted("stacey-weighting", figures)) == [HOLDS, FAILS] * 2
-    assert verdicts(planted("stacey-figure2", figures)) == [HOLDS, HOLDS, UNTOLD, HOLDS]
+    assert verdicts(planted("stacey-figure2", figures)) == [HOLDS, HOLDS, UNTOLD, HOLDS]  # One seed cannot refute
 
 
 def test_table3_and_the_hard_test_point_the_papers_way():
@@ -109,10 +111,20 @@ def test_transfer_is_judged_within_an_architecture(slope, expected):
     def figures(_, run):
         size, bias = run["dim"] / 10_000, run["adversaries"] / 1000
         return on_test(**dict.fromkeys(PROBES, 0.4 + size + bias)) | {
-            ("sick", "test", "accuracy"): 0.4 + size + slope * bias
+            ("sick", "test", "accuracy"): 0.4 + size + slope * bias,
+            ("sick", "test", "majority_accuracy"): 0.5,
         }
 
     assert verdicts(planted("stacey-transfer", figures)) == [expected] * 2
+
+
+def test_wrecked_runs_do_not_make_a_correlation():
+    def figures(_, run):
+        wrecked = run["strength"] > 0.8
+        found = on_test(**dict.fromkeys(PROBES, 0.6 - 0.2 * wrecked), top_class_share=0.4 + 0.6 * wrecked)
+        return found | {("sick", "test", "accuracy"): 0.4 + 0.1 * wrecked, ("sick", "test", "majority_accuracy"): 0.5}
+
+    assert planted("stacey-transfer", figures).tables()["correlations"]["correlation"].abs().max() < 0.2
 
 
 def test_a_small_fall_in_agreement_has_the_direction_and_not_the_size():

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from unittest.mock import Mock
 
 import pandas as pd
 import pytest
@@ -127,6 +128,23 @@ def test_overwrite_trains_again():
         run_study(ONE_RUN, "study", overwrite=flag).history["seconds"].item() for flag in (False, False, True, True)
     ]
     assert seconds[0] == seconds[1] and len(set(seconds)) == 3
+
+
+def test_an_interrupted_overwrite_loses_nothing_and_carries_on(monkeypatch, cli):
+    grid = ONE_RUN | {"seeds": 2}
+    before, add = run_study(grid, "study").history["seconds"], study_folder.StudyFolder.add
+
+    def add_once(*arguments, **options):
+        monkeypatch.setattr(epochs.History, "before_train", Mock(side_effect=KeyboardInterrupt))
+        add(*arguments, **options)
+
+    with monkeypatch.context() as monkeypatch, pytest.raises(KeyboardInterrupt):
+        monkeypatch.setattr(study_folder.StudyFolder, "add", add_once)
+        run_study(grid, "study", overwrite=True)
+    assert load_study("study").history["seconds"].equals(before) and len(list(Path("study/runs").iterdir())) == 2
+    assert run_study(grid, "study", overwrite=True, dry_run=True).runs["done"].tolist() == [True, False]
+    assert (run_study(grid, "study", overwrite=True).history["seconds"] != before).all()
+    assert "holds another study" in cli("study", "poe-table1", "--scale", "smoke", "--out", "study")[2]
 
 
 def test_a_dry_run_writes_nothing(cli):

@@ -83,7 +83,7 @@ class PairDataset:
     def __getitem__(self, row: int) -> tuple[torch.Tensor, ...]:
         return tuple(part[0] for part in self.batch(np.array([row])))
 
-# %% ../../nbs/source/data/26_batches.ipynb #333445e3
+# %% ../../nbs/source/data/26_batches.ipynb #1dc31ff1
 class PairLoader(DataLoader):
     "A fastai `DataLoader` that cuts whole batches out of a `PairDataset`."
 
@@ -110,7 +110,7 @@ class PairLoader(DataLoader):
         by_host = self.num_workers > 1 or self.fake_l.num_workers or self.pin_memory
         device_order = torch.from_numpy(order).to("cpu" if by_host else self.device or "cpu")
         for chunk in self.chunkify(range(len(order))):
-            rows, device_rows = (part[chunk[0] : chunk[-1] + 1] for part in (order, device_order))
+            rows, device_rows = order[chunk], device_order[chunk[0] : chunk[-1] + 1]
             batch = self.dataset.batch(rows) if device_rows.is_cpu else self.dataset.device_batch(rows, device_rows)
             yield batch + ((device_rows,) if self.with_rows else ())
 

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['setting_names', 'by_run', 'means_table', 'setting_text', 'against_baseline', 'interval', 'draw_means', 'grid_figure']
 
-# %% ../../nbs/source/studies/07_comparisons.ipynb #a17264ba
+# %% ../../nbs/source/studies/07_comparisons.ipynb #851d8e3c
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import seaborn as sns
 from matplotlib.axes import Axes
@@ -45,7 +46,7 @@ def setting_text(value: Any) -> str:
     "A setting's value for a reader; empty if it does not apply."
     return "" if pd.isna(value) else f"{value:.10g}" if isinstance(value, float) else str(value)
 
-# %% ../../nbs/source/studies/07_comparisons.ipynb #169f949b
+# %% ../../nbs/source/studies/07_comparisons.ipynb #985b5200
 def against_baseline(runs: pd.DataFrame, settings: Sequence[str], figures: Sequence[str]) -> pd.DataFrame:
     "A row for each figure of each configuration that has a baseline, with two-sided tests over seeds."
     shared, baselines, rows = [name for name in settings if "." not in name], runs[runs["method"] == "baseline"], []
@@ -54,24 +55,26 @@ def against_baseline(runs: pd.DataFrame, settings: Sequence[str], figures: Seque
         for figure in figures:
             first, second = own[figure].dropna(), baselines[figure][same.all(axis=1)].dropna()
             if len(first) and len(second):
-                tests = bootstrap_test(first, second), mann_whitney(first, second)
-                rows.append((*values, figure, min(len(first), len(second)), first.mean() - second.mean(), *tests))
+                p_values = bootstrap_test(first, second), mann_whitney(first, second)
+                rows.append((*values, figure, min(len(first), len(second)), first.mean() - second.mean(), *p_values))
     tests = ["bootstrap_p", "mann_whitney_p"]
     table = pd.DataFrame(rows, columns=["method", *settings, "figure", "seeds", "difference", *tests])
     return table.assign(**{name: table.groupby("figure")[name].transform(holm) for name in tests}) if rows else table
 
-# %% ../../nbs/source/studies/07_comparisons.ipynb #bcc990e6
-def interval(values: Any) -> tuple[float, float]:
-    "The 95% interval of a mean over seeds, in the form that seaborn's `errorbar` takes."
-    return mean_interval(values)[1:]
+# %% ../../nbs/source/studies/07_comparisons.ipynb #43cc0c7e
+def interval(values: Any, least: float = 0) -> tuple[float, float]:
+    "The 95% interval of a mean percentage over seeds, cut to what is possible, as seaborn's `errorbar` takes it."
+    low, high = np.clip(mean_interval(values)[1:], least, 100)
+    return low, high
 
 
 def draw_means(axes: Axes, table: pd.DataFrame, x: str, y: str, hue: str | None = None, **options: Any) -> None:
     "Draw the mean of the fraction `y` in percent, with its interval, for each value of `x`."
-    shown = table.assign(**{y: 100 * table[y]} | {name: table[name].map(setting_text) for name in {x, hue or x}})
-    colours = method_colours(shown[hue].unique()) if hue == "method" else "colorblind" if hue else None
+    shown = table.assign(**{name: table[name].map(setting_text) for name in {x, hue or x}})
+    shown[y] = 100 * shown[y]
+    colours: Any = method_colours(shown[hue].unique()) if hue == "method" else "colorblind" if hue else None
     style = {"markersize": 4, "linewidth": 1.5, "dodge": 0.15 if hue and shown[hue].nunique() > 1 else False} | options
-    sns.pointplot(shown, x=x, y=y, hue=hue, palette=colours, errorbar=interval, ax=axes, **style)
+    sns.pointplot(shown, x=x, y=y, hue=hue, palette=colours, ax=axes, **{"errorbar": interval} | style)
     axes.set(ylabel=f"{y} (%)")
 
 

@@ -22,12 +22,12 @@ from ..messages import InputError, check_choice
 from .config import RunConfig, make_config
 from .planning import corpus_name, plan_methods, plan_seeds, warn_of_idle_options
 
-# %% ../../nbs/source/studies/01_grid.ipynb #81b346e0
+# %% ../../nbs/source/studies/01_grid.ipynb #dfbe589d
 def _flat(table: Any, what: str, prefix: str = "") -> dict[str, Any]:
     "TOML reads `poe.strength` as a table inside a table."
     if not isinstance(table, Mapping):
         raise InputError(f"A study's {what} must be a table of options, not {table!r}.")
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in table.items():
         flat |= _flat(value, what, f"{prefix}{name}.") if isinstance(value, Mapping) else {f"{prefix}{name}": value}
     return {"adversarial.adversaries" if name == "adversaries" else name: flat[name] for name in flat}
@@ -99,7 +99,7 @@ def read_study(path: str | Path) -> Study:
         table |= {name: _beside(path.parent, table[name]) for name in ("model", "vectors") if name in table}
     return study
 
-# %% ../../nbs/source/studies/01_grid.ipynb #8a05e4e7
+# %% ../../nbs/source/studies/01_grid.ipynb #b8b6eb7a
 @dataclass
 class Point:
     "One run of a study."
@@ -119,10 +119,18 @@ def _setting(name: str, config: RunConfig, parts: dict[str, dict[str, Any]]) -> 
     owner, _, own = name.rpartition(".")
     if owner:
         return parts[owner].get(own, config.method_options.get(name)) if owner in parts else None
-    value = config.as_dict().get(name)
-    return Path(value).name if name in ("model", "vectors") and value and Path(value).is_absolute() else value
+    return config.as_dict().get(name)
 
-# %% ../../nbs/source/studies/01_grid.ipynb #caf43697
+
+def _shorten_paths(points: list[Point], name: str) -> None:
+    "Keep as little of the end of each path as tells the paths apart."
+    paths = {Path(value) for point in points if (value := point.settings.get(name)) and Path(value).is_absolute()}
+    depth = next(depth for depth in itertools.count(1) if len({path.parts[-depth:] for path in paths}) == len(paths))
+    for point in points:
+        if (path := Path(point.settings.get(name) or "")) in paths:
+            point.settings[name] = Path(*path.parts[-depth:]).as_posix()
+
+# %% ../../nbs/source/studies/01_grid.ipynb #ed94bd80
 def _combinations(study: Study) -> Iterator[tuple[dict[str, Any], Any, list[int]]]:
     for block in study.grid:
         axes = {name: _listed(values) for name, values in block.items() if name not in ("methods", "seeds")}
@@ -146,6 +154,8 @@ def expand(study: Study) -> list[Point]:
         for (method, parts), seed in itertools.product(plan_methods(methods, config).items(), seeds):
             settings = {name: _setting(name, config, parts) for name in names}
             points.setdefault(repr((parts, seed, config.as_dict())), Point(method, seed, config, parts, settings))
+    for name in ("model", "vectors"):
+        _shorten_paths(list(points.values()), name)
     in_use = {point.method: point.parts for point in points.values()}
     warn_of_idle_options(dict.fromkeys([*study.options, *names], True), in_use)
     return sorted(points.values(), key=lambda point: point.seed)

@@ -14,13 +14,13 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from .grid import Point, Study
-from .planning import corpus_name, data_warnings, describe_pairs, evaluation_sets, sample_train
 
 from ..data.batches import LSTMS, PortableLoaders
 from ..data.corpora import CORPUS_NAMES, MissingCorpus, load_corpus
 from ..data.splits import data_name, load_data
 from ..messages import InputError
+from .grid import Point, Study
+from .planning import corpus_name, data_warnings, describe_pairs, evaluation_sets, sample_train
 from .training import make_learner, make_loaders
 
 # %% ../../nbs/source/studies/02_jobs.ipynb #af50bb18
@@ -44,7 +44,7 @@ def _by_contents(name: str) -> str:
         return name
     return f"local:{digest([_file_digest(file) for file in (_model_files(path) if path.is_dir() else [path])])}"
 
-# %% ../../nbs/source/studies/02_jobs.ipynb #703554ef
+# %% ../../nbs/source/studies/02_jobs.ipynb #d278f398
 @dataclass
 class Job:
     "A run, with the description that it is keyed by."
@@ -55,7 +55,8 @@ class Job:
     @property
     def key(self) -> str:
         "The name of its folder."
-        return digest(self.description)
+        fingerprints = {name: found["fingerprint"] for name, found in self.description["data"].items()}
+        return digest(self.description | {"data": fingerprints})
 
 
 @dataclass(eq=False, repr=False)
@@ -93,7 +94,7 @@ def _other_sets(study: Study, dataset: str) -> tuple[dict[tuple[str, str], pd.Da
             sets[name, split] = pairs.sample(study.eval_rows, random_state=0)
     return sets, missing
 
-# %% ../../nbs/source/studies/02_jobs.ipynb #8a25383e
+# %% ../../nbs/source/studies/02_jobs.ipynb #06077304
 _LOADER_OPTIONS = ("model", "vectors", "bi_encoder", "batch_size", "max_length", "batching", "train_rows")
 
 
@@ -103,13 +104,32 @@ class StudyData:
     def __init__(self, study: Study) -> None:
         self.study, self.dataset = study, data_name(study.data)
         self.corpus = load_data(study.data, **study.read_options)
-        self.others, self.warnings = _other_sets(study, self.dataset)
+        self.warnings: list[str] = []  # Of the optional sets that are missing
         self._materials: dict[str, Materials] = {}
         self._described, self._contents = functools.cache(self._describe), functools.cache(_by_contents)
+
+    @functools.cached_property
+    def others(self) -> dict[tuple[str, str], pd.DataFrame]:
+        "The other sets to score, by name and split. They are read, and perhaps downloaded, when first needed."
+        sets, self.warnings = _other_sets(self.study, self.dataset)
+        return sets
 
     def _describe(self, train_rows: int | None) -> dict[str, Any]:
         own = {(self.dataset, split): pairs for split, pairs in sample_train(self.corpus, train_rows).items()}
         return {" ".join(key): describe_pairs(pairs) for key, pairs in (own | self.others).items()}
+
+    @property
+    def sets(self) -> list[str]:
+        "The names of the other sets that are scored."
+        return [" ".join(key) for key in self.others]
+
+    def keep_sets(self, names: list[str]) -> None:
+        "Score the sets that a study began with, whichever optional ones can be downloaded today."
+        if lost := [name for name in names if name not in self.sets]:
+            raise InputError(
+                f"This study scores {lost[0]}, which cannot be found now. Without it, every run would start again."
+            )
+        self.others = {key: pairs for key, pairs in self.others.items() if " ".join(key) in names}
 
     def job(self, point: Point) -> Job:
         "The job for `point`."

@@ -15,6 +15,14 @@ from typing import Any
 
 import pandas as pd
 import torch
+
+from ..data.splits import data_name, load_data
+from ..devices import pick_device
+from ..files import csv_text, write_text
+from ..messages import InputError, log
+from ..settings import setting
+from .config import make_config
+from .experiment import Scorer, Trainer
 from .planning import DEFAULT_METHODS as DEFAULT_METHODS
 from debias_nli.study.planning import (
     corpus_name,
@@ -27,18 +35,10 @@ from debias_nli.study.planning import (
     sample_train,
     warn_of_idle_options,
 )
-from .team import Team
-
-from ..data.splits import data_name, load_data
-from ..devices import pick_device
-from ..files import csv_text, write_text
-from ..messages import InputError, log
-from ..settings import setting
-from .config import make_config
-from .experiment import Scorer, Trainer
 from .report import RunResult, load_run
 from .run_folder import RunFolder
 from .summary import collapse_warnings
+from .team import Team
 from .training import make_learner, make_loaders
 
 _all_ = ["DEFAULT_METHODS"]
@@ -57,7 +57,7 @@ def _carry_out(trainer: Trainer, dataset: str, others: Mapping[str, pd.DataFrame
     for warning in collapse_warnings(results):
         log.warning(warning)
 
-# %% ../../nbs/source/study/09_run.ipynb #b0fa8971
+# %% ../../nbs/source/study/09_run.ipynb #0072e496
 def run(
     data: Any = "demo",  # A corpus's name, a file, a folder of splits, a DataFrame, or a dict of them by split
     methods: str | Sequence[str] | None = None,  # By default `baseline`, `adversarial`, `poe-reweight` and `poe`
@@ -75,7 +75,7 @@ def run(
     "Train a model for each method and seed, probe and score it, and write a report. Called again, it carries on."
     if distributed:
         team, same = Team(device), {"method_options": method_options, "read_options": read_options, **options}
-        where = {"out": out, "device": team.device, "overwrite": overwrite}
+        where: dict[str, Any] = {"out": out, "device": team.device, "overwrite": overwrite}
         return team.work(partial(run, data, methods, seeds=seeds, eval=eval, **where, **same))
     dataset, known, device, read_options = data_name(data), corpus_name(data), pick_device(device), read_options or {}
     given = {**(method_options or {}), **options}

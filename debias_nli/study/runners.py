@@ -19,12 +19,12 @@ from typing import Any
 
 import loky
 import torch
-from .jobs import Job, Materials
-from .worker import Outcome, perform
 
 from .. import __version__
 from ..messages import InputError, import_extra, log
 from ..methods.registry import METHODS
+from .jobs import Job, Materials
+from .worker import Outcome, perform
 
 # %% ../../nbs/source/studies/05_runners.ipynb #6252bfc2
 Work = Iterable[tuple[Job, Materials]]
@@ -99,7 +99,7 @@ def run_on_workers(work: Work, scratch: Path, device: torch.device, keep_weights
         for pool in pools.values():
             pool.shutdown(kill_workers=True)
 
-# %% ../../nbs/source/studies/05_runners.ipynb #52cde953
+# %% ../../nbs/source/studies/05_runners.ipynb #351d34cc
 def _perform_remotely(version: str, job: Job, materials: Materials, *arguments: Any) -> Outcome:
     if version != __version__:
         return Outcome({}, f"The worker has debias_nli {__version__}, and the study has {version}.")
@@ -118,7 +118,8 @@ def run_on_dask(work: Work, device: str | None, keep_weights: bool, scheduler: s
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot reach a Dask scheduler at {scheduler}: {error}") from None
     with client:
-        sent, jobs = {}, {}
+        sent: dict[Materials, Any] = {}
+        jobs: dict[Any, Job] = {}
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # Dask's, that the materials are large
             for job, materials in work:
                 # As a task and not scattered, so that the scheduler can send it again after losing every worker.

@@ -18,20 +18,20 @@ from typing import Any
 
 import pandas as pd
 import torch
-from .estimate import duration, estimate_seconds
-from .grid import Study, expand, make_study, read_study
-from .jobs import Job, StudyData
-from .papers.catalogue import EXPERIMENTS, SCALES, substitutes
-from .runners import run_here, run_on_dask, run_on_workers
-from .study_folder import StudyFolder
-from .study_result import StudyResult, load_study
 
 from ..devices import pick_device
 from ..messages import InputError, check_choice, import_extra, log
 from ..settings import setting
+from .estimate import duration, estimate_seconds
+from .grid import Study, expand, make_study, read_study
+from .jobs import Job, StudyData
+from .papers.catalogue import EXPERIMENTS, SCALES, substitutes
 from .run_folder import RunFolder
+from .runners import run_here, run_on_dask, run_on_workers
+from .study_folder import StudyFolder
+from .study_result import StudyResult, load_study
 
-# %% ../../nbs/source/studies/09_study.ipynb #584ca306
+# %% ../../nbs/source/studies/09_study.ipynb #65da1c73
 def _resolve(study: Any, scale: str | None) -> tuple[Study, dict[str, Any]]:
     "The study, and its name and scale if it is one of the papers'."
     if isinstance(study, str) and study in EXPERIMENTS:
@@ -41,7 +41,9 @@ def _resolve(study: Any, scale: str | None) -> tuple[Study, dict[str, Any]]:
     if isinstance(study, str | os.PathLike):
         if not Path(study).suffix and not Path(study).is_file():
             check_choice("study", str(study), EXPERIMENTS)
-        study = read_study(study)
+        study = read_study(Path(study))
+    if not isinstance(study, Study | Mapping):
+        raise InputError(f"A study is a name, a TOML file or a dictionary, not {study!r}.")
     if scale:
         raise InputError("Only the papers' studies have a scale.")
     return study if isinstance(study, Study) else make_study(study), {"name": "", "scale": ""}
@@ -75,20 +77,22 @@ def _dry_run(jobs: list[Job], pending: list[Job], data: StudyData, device: torch
     rows = [(job.key, str(job.point), job.key not in seconds, seconds.get(job.key, 0.0)) for job in jobs]
     return StudyPlan(pd.DataFrame(rows, columns=["run", "name", "done", "seconds"]))
 
-# %% ../../nbs/source/studies/09_study.ipynb #896e8b26
-def _carry_out(finished: Any, folder: StudyFolder, jobs: list[Job], done: Callable[[Job], bool]) -> None:
-    "Keep each run as it ends. A failure goes into `study.json` at once."
-    failures: list[dict[str, str]] = []
-    started, at_start = time.monotonic(), sum(map(done, jobs))
+# %% ../../nbs/source/studies/09_study.ipynb #83eaf6b7
+def _carry_out(
+    finished: Any, folder: StudyFolder, jobs: list[Job], done: Callable[[Job], bool], progress: dict[str, Any]
+) -> None:
+    "Keep each run as it ends, and `progress` with it."
+    started, at_start, failures = time.monotonic(), sum(map(done, jobs)), progress["failures"]
     log.info(f"{at_start:,} of {len(jobs):,} runs are already done.")
     with closing(finished):
         for count, (job, outcome) in enumerate(finished, 1):
             if outcome.error:
                 failures.append({"run": job.key, "name": str(job.point), "error": outcome.error})
-                folder.write_record(folder.record() | {"failures": failures})
                 log.warning(f"{job.point} failed. {outcome.error}")
             else:
-                folder.add(job.key, outcome.files)
+                folder.add(job.key, outcome.files, replace=job.key in progress["stale"])
+                progress["stale"] = [key for key in progress["stale"] if key != job.key]
+            folder.write_progress(progress)
             complete = sum(map(done, jobs))
             left = (time.monotonic() - started) / count * max(len(jobs) - complete - len(failures), 0)
             log.info(f"{complete:,} of {len(jobs):,} runs done" + (f"; about {duration(left)} left." if left else "."))
@@ -114,29 +118,28 @@ def _collect(folder: StudyFolder, jobs: list[Job], record: dict[str, Any]) -> St
     return StudyResult(results, history, record, folder.path)
 
 
-def _report(folder: StudyFolder, jobs: list[Job], data: StudyData) -> StudyResult:
-    record = folder.record()
+def _report(folder: StudyFolder, jobs: list[Job], data: StudyData, record: dict[str, Any]) -> StudyResult:
     failed = {failure["run"] for failure in record["failures"]}
     if len(failed) == len(jobs):
         raise InputError(f"Every run failed. The first: {record['failures'][0]['error']}")
     result = _collect(folder, [job for job in jobs if job.key not in failed], record)
     if record["name"] and not failed:
         result.gathered = EXPERIMENTS[record["name"]].gather(result, data)
-    for name in record.get("tables", []):  # Those of an earlier grid in this folder
-        (folder.path / "tables" / f"{Path(name).name}.csv").unlink(missing_ok=True)
+    earlier, names = folder.record().get("tables", []), [*result.gathered, *result.findings.tables()]
     result.save()
-    tables = {"gathered": list(result.gathered), "tables": [*result.gathered, *result.findings.tables()]}
-    folder.write_record(result.record | tables | {"finished": True})
+    folder.write_record(result.record | {"gathered": list(result.gathered), "tables": names, "finished": True})
+    for name in set(earlier) - set(names):  # Those of an earlier grid in this folder
+        (folder.path / "tables" / f"{Path(name).name}.csv").unlink(missing_ok=True)
     return load_study(folder.path)
 
-# %% ../../nbs/source/studies/09_study.ipynb #8bd83b2b
+# %% ../../nbs/source/studies/09_study.ipynb #713fe74c
 def _runner(store: Path, device: Any, keep_weights: bool, workers: int | None, scheduler: str | None) -> Any:
     if workers is not None and (scheduler or workers < 1):
         raise InputError("Give a number of workers from 1, or a scheduler, but not both.")
     if scheduler:
         import_extra("distributed", "dask")
         return partial(run_on_dask, device=device and str(device), keep_weights=keep_weights, scheduler=scheduler)
-    local = {"scratch": store, "device": pick_device(device), "keep_weights": keep_weights}
+    local: dict[str, Any] = {"scratch": store, "device": pick_device(device), "keep_weights": keep_weights}
     return partial(run_on_workers, **local, workers=workers) if workers else partial(run_here, **local)
 
 
@@ -164,32 +167,38 @@ def run_study(
     default = "-".join(named.values()) if named["name"] else re.sub(r"\W+", "-", grid.title.lower())
     folder = StudyFolder(out or runs / f"study-{default}", store or runs / "store")
     runner = _runner(folder.store, device, keep_weights, workers, scheduler)
-    folder.check()
+    folder.check(None if overwrite else named)
 
-    pairs = StudyData(grid)
+    pairs, progress = StudyData(grid), folder.progress()
     changed = substitutes(named["name"], points, pairs) if named["scale"] == "paper" else []
     if changed and not allow_substitutes:
         raise InputError(f"{changed[0]} To run the paper's grid all the same, pass --allow-substitutes.")
+    afresh = overwrite and not progress.get("overwriting")
+    if named["name"] and not afresh and (earlier := progress or folder.record()):
+        pairs.keep_sets(earlier["sets"])
     jobs = list({job.key: job for job in map(pairs.job, points)}.values())
-    afresh = overwrite and not folder.record().get("overwriting")
+    stale = [job.key for job in jobs] if afresh else progress.get("stale", [])
+    progress = {"sets": pairs.sets, "overwriting": overwrite or bool(stale), "stale": stale, "failures": []}
 
     def done(job: Job) -> bool:
-        return folder.has(job.key, keep_weights)
+        return job.key not in progress["stale"] and folder.has(job.key, keep_weights)
 
-    pending = [job for job in jobs if afresh or not done(job)]
+    pending = [job for job in jobs if not done(job)]
     if dry_run:
         return _dry_run(jobs, pending, pairs, pick_device(None if scheduler else device))
     work = [(job, pairs.materials(job, with_model_files=bool(scheduler))) for job in pending]
 
+    record = {"title": grid.title, **named, "sets": pairs.sets, "substitutes": changed}
+    record |= {"warnings": changed + pairs.warnings, "failures": progress["failures"], "finished": False}
     with RunFolder(folder.path).locked():
         RunFolder(folder.path).remove(".partial-*", "*/.partial-*")
-        record = {"title": grid.title, **named, "substitutes": changed, "warnings": changed + pairs.warnings}
-        record |= {"failures": [], "finished": False}
-        folder.write_record(record | {"tables": folder.record().get("tables", [])})
+        if not folder.record().get("finished"):
+            folder.write_record(record)
         for job in jobs if afresh else []:
-            folder.forget(job.key)
-        folder.write_record(folder.record() | {"overwriting": overwrite})
+            folder.restart(job.key)
+        folder.write_progress(progress)
         if work:  # Looked at again one by one, since another study may be filling the store
-            _carry_out(runner(item for item in work if not done(item[0])), folder, jobs, done)
-        folder.write_record(folder.record() | {"overwriting": False})
-        return _report(folder, jobs, pairs)
+            _carry_out(runner(item for item in work if not done(item[0])), folder, jobs, done, progress)
+        result = _report(folder, jobs, pairs, record)
+        folder.write_progress(progress if progress["failures"] else {})
+    return result

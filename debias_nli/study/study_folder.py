@@ -33,19 +33,26 @@ def _write_run(folder: Path, files: Mapping[str, bytes]) -> None:
         if not folder.is_dir():  # Otherwise another study has just finished the same run
             raise
 
-# %% ../../nbs/source/studies/04_study_folder.ipynb #eed509db
+# %% ../../nbs/source/studies/04_study_folder.ipynb #1b615a38
 class StudyFolder:
     "The folder of one study, and the store behind it."
 
     def __init__(self, path: str | Path, store: str | Path) -> None:
         self.path, self.store = Path(path).expanduser().absolute(), Path(store).expanduser().absolute()
 
-    def check(self) -> None:
-        "Refuse a folder that holds something other than a study, or a study in a newer format."
+    def check(
+        self,
+        identity: Mapping[str, str] | None = None,  # The `name` and `scale` that a study in it must have
+    ) -> None:
+        "Refuse a folder that holds something other than this study, or a study in a newer format."
         if self.path.is_file():
             raise InputError(f"{self.path} is a file, and a study needs a folder.")
-        if (self.path / "study.json").exists():
-            read_json(self.path / "study.json", STUDY_FORMAT)
+        if record := self.record():
+            if identity and any(record[key] != identity[key] for key in identity):
+                held = f"{record['name']} at the {record['scale']} scale" if record["name"] else "a grid of your own"
+                raise InputError(
+                    f"{self.path} holds another study: {held}. Choose another folder, or pass --overwrite."
+                )
         elif taken := [name for name in _ENTRIES if (self.path / name).exists()]:
             raise InputError(f"{self.path} is not a study, and already has a {taken[0]}. Choose another folder.")
 
@@ -58,6 +65,15 @@ class StudyFolder:
         "Replace `study.json`."
         write_json(self.path / "study.json", {"format_version": STUDY_FORMAT} | record)
 
+    def progress(self) -> dict[str, Any]:
+        "The contents of `progress.json`; empty if there is none."
+        return read_json(self.path / "progress.json") if (self.path / "progress.json").exists() else {}
+
+    def write_progress(self, progress: dict[str, Any]) -> None:
+        "Replace `progress.json`, or remove it if `progress` is empty."
+        file = self.path / "progress.json"
+        write_json(file, progress) if progress else file.unlink(missing_ok=True)
+
     def run(self, key: str) -> Path:
         "Where this run is, or will be."
         return self.path / "runs" / key
@@ -68,11 +84,13 @@ class StudyFolder:
             return (self.run(key) / "model").is_dir()
         return self.run(key).is_dir() or (self.store / "runs" / key).is_dir()
 
-    def add(self, key: str, files: Mapping[str, bytes]) -> None:
+    def add(self, key: str, files: Mapping[str, bytes], replace: bool = False) -> None:
         "Keep a finished run. Its weights stay out of the store."
         small = {name: contents for name, contents in files.items() if not name.startswith("model/")}
-        if len(small) < len(files):
+        if replace or len(small) < len(files):
             _discard(self.run(key))
+        if replace:
+            _discard(self.store / "runs" / key)
         _write_run(self.run(key), files)
         _write_run(self.store / "runs" / key, small)
 
@@ -82,13 +100,12 @@ class StudyFolder:
             _write_run(self.run(key), {file.name: file.read_bytes() for file in (self.store / "runs" / key).iterdir()})
         return read_json(self.run(key) / "run.json", STUDY_FORMAT)
 
-    def forget(self, key: str) -> None:
-        "Remove this run, here and from the store."
-        for folder in (self.store / "work" / key, self.store / "runs" / key, self.run(key)):
-            _discard(folder)
+    def restart(self, key: str) -> None:
+        "Drop the epochs that an interrupted attempt at this run left."
+        _discard(self.store / "work" / key)
 
 
-_ENTRIES = ("report.html", "results.csv", "history.csv", "tables", "runs")
+_ENTRIES = ("report.html", "results.csv", "history.csv", "tables", "runs", "progress.json")
 
 
 def _discard(folder: Path) -> None:

@@ -13,19 +13,19 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from .comparisons import against_baseline, by_run, grid_figure, means_table, setting_names, setting_text
-from .papers.catalogue import EXPERIMENTS
-from .papers.claims import Findings, p_text
-from .study_folder import STUDY_FORMAT
 from safetensors.numpy import load_file
 
 from ..files import csv_text, read_json, write_text
 from ..measure.statistics import paired_test, seeds_warning
 from ..messages import InputError
 from ..pages import Page
+from .comparisons import against_baseline, by_run, grid_figure, means_table, setting_names, setting_text
+from .papers.catalogue import EXPERIMENTS
+from .papers.claims import Findings, p_text
+from .study_folder import STUDY_FORMAT
 from .summary import figure_of
 
-# %% ../../nbs/source/studies/08_study_result.ipynb #ef4b7dd4
+# %% ../../nbs/source/studies/08_study_result.ipynb #5b28f9ef
 @dataclass(eq=False, repr=False)
 class StudyResult:
     "A finished study. It shows its report in a notebook."
@@ -86,7 +86,10 @@ class StudyResult:
 
     def save(self) -> None:
         "Write the tables and the report into the folder."
-        tables = {f"tables/{name}": table for name, table in (self.gathered | self.findings.tables()).items()}
+        # A spreadsheet takes a leading sign in text for a formula.
+        signs = {r"^\+": "", r"^-(?=[\d.]+ )": "−"}
+        shown = {name: table.replace(signs, regex=True) for name, table in self.findings.tables().items()}
+        tables = {f"tables/{name}": table for name, table in (self.gathered | shown).items()}
         for name, table in ({"results": self.results, "history": self.history} | tables).items():
             write_text(self.folder / f"{name}.csv", csv_text(table))
         self.page().save(self.folder / "report.html")

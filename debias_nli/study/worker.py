@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Outcome', 'perform']
 
-# %% ../../nbs/source/studies/03_worker.ipynb #e6075742
+# %% ../../nbs/source/studies/03_worker.ipynb #f7c8f72c
 import errno
 import json
 import shutil
@@ -15,12 +15,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from .jobs import Job, Materials, digest
-from .planning import describe_environment
-from .study_folder import STUDY_FORMAT
 from filelock import FileLock
 from safetensors.numpy import save
 
+from .. import __version__
 from ..data.batches import PairLoaders
 from ..devices import pick_device
 from ..files import atomic
@@ -31,9 +29,12 @@ from ..methods.expert_loss import ExpertLoss
 from ..methods.registry import METHODS
 from ..settings import setting
 from .experiment import Scorer, Trainer
+from .jobs import Job, Materials, digest
+from .planning import describe_environment
 from .run_folder import RunFolder
+from .study_folder import STUDY_FORMAT
 
-# %% ../../nbs/source/studies/03_worker.ipynb #320d47d5
+# %% ../../nbs/source/studies/03_worker.ipynb #b94fb6b7
 def _loaders(job: Job, materials: Materials, scratch: Path, device: str | None) -> PairLoaders:
     if not materials.model_files:
         return materials.loaders.on(device)
@@ -53,17 +54,17 @@ def _trainer(job: Job, dls: PairLoaders, folder: RunFolder, scratch: Path) -> Tr
     decided_by = (
         [options, data] if neural else [config.expert, config.expert_folds, next(iter(data.values())), dls.labels]
     )
-    home = scratch / "experts" / digest(decided_by)
+    home = scratch / "experts" / digest([__version__, *decided_by])
     plan = {"methods": [job.point.method], "options": options, "data": data}
     with FileLock(f"{home}.lock"):
         return Trainer(
             config, dls, folder, {"plan": plan, "environment": describe_environment(config, dls.device)}, home
         )
 
-# %% ../../nbs/source/studies/03_worker.ipynb #b49adbc1
+# %% ../../nbs/source/studies/03_worker.ipynb #04f51de3
 def _more_figures(job: Job, scorer: Scorer, history: list[dict[str, Any]]) -> list[dict[str, Any]]:
     watched = [name for name in ("adversary_accuracy", "spectator_accuracy") if name in history[-1]]
-    rows = [(scorer.dataset, "dev", name, history[-1][name]) for name in watched]
+    rows: list[tuple[Any, ...]] = [(scorer.dataset, "dev", name, history[-1][name]) for name in watched]
     if job.description["suites"]:
         table = check(scorer.trainer.model(job.point.method, job.point.seed)).table
         for suite, rates in table.groupby("suite", sort=False):
@@ -83,12 +84,14 @@ def _predictions(job: Job, scorer: Scorer) -> dict[str, np.ndarray]:
         arrays["expert on train"] = scorer.trainer.expert_probabilities.astype(np.float16)
     return arrays
 
-# %% ../../nbs/source/studies/03_worker.ipynb #f4fa3a5c
+# %% ../../nbs/source/studies/03_worker.ipynb #8e88a99f
 def _run_files(job: Job, materials: Materials, scratch: Path, device: str | None, weights: bool) -> dict[str, bytes]:
     folder, point = RunFolder(scratch / "work" / job.key), job.point
     folder.remove("**/.partial-*")
     trainer = _trainer(job, _loaders(job, materials, scratch, device), folder, scratch)
-    controls = RunFolder(scratch / "controls" / digest([job.description["options"], job.description["data"]]))
+    controls = RunFolder(
+        scratch / "controls" / digest([__version__, job.description["options"], job.description["data"]])
+    )
     scorer = Scorer(trainer, materials.dataset, materials.others, controls)
     found = scorer(point.method, point.seed)
     found["results"] += _more_figures(job, scorer, found["history"])

@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+
+from ..config import RECIPES
 from ..grid import Point, Study
 from ..jobs import StudyData
 from . import reweighting, reweighting_cases, stacey_bias, stacey_grids, stacey_transfer
 from .claims import UNTOLD, Findings
 from ..planning import corpus_name
-
-from ..config import RECIPES
 
 # %% ../../../nbs/source/studies/26_catalogue.ipynb #efe05613
 SCALES = ("smoke", "cpu", "paper")

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['HOLDS', 'FAILS', 'UNTOLD', 'Claim', 'verdict', 'in_points', 'moves', 'is_about', 'costs_little', 'p_text', 'Findings',
-           'pick']
+           'pick', 'robustness']
 
 # %% ../../../nbs/source/studies/20_claims.ipynb #a94899a8
 from dataclasses import dataclass
@@ -41,21 +41,22 @@ def in_points(differences: ArrayLike) -> tuple[str, float, float]:
     mean, low, high = (100 * value for value in mean_interval(pd.Series(differences).dropna()))
     return f"{mean:+.1f}" + ("" if pd.isna(low) else f" ({low:+.1f} to {high:+.1f})"), low, high
 
-# %% ../../../nbs/source/studies/20_claims.ipynb #4848aaa0
+# %% ../../../nbs/source/studies/20_claims.ipynb #87e3f152
 def moves(
     claim: str,
     differences: ArrayLike,  # Fractions, one for each seed
     paper: float | None = None,  # The paper's difference, in points
     up: bool = True,  # The claimed direction, if the paper gives no figure
     significant: bool | None = None,  # The outcome of the paper's own test, if that is what decides
+    note: str = "",  # Goes after the paper's figure
+    refutable: bool = True,  # Whether finding no effect would count against the paper
 ) -> Claim:
     "A claim that a difference has the paper's sign."
     ours, low, high = in_points(differences)
-    sign = 1 if (up if paper is None else paper > 0) else -1
-    least, most = (low, high) if sign > 0 else (-high, -low)
-    holds = least > 0 if significant is None else significant
+    least, most = (low, high) if (up if paper is None else paper > 0) else (-high, -low)
+    holds, small = least > 0 if significant is None else significant, min(1, abs(paper or 2) / 2)
     theirs = ("rises" if up else "falls") if paper is None else f"{paper:+g}"
-    return Claim(claim, theirs, ours, verdict(holds, most < abs(paper or 0)))
+    return Claim(claim, f"{theirs} {note}".strip(), ours, verdict(holds, refutable and least <= 0 and most < small))
 
 
 def is_about(claim: str, differences: ArrayLike, paper: float) -> Claim:
@@ -129,9 +130,14 @@ class Findings:
         claims = [f"{each.claim}: {each.verdict}. Paper: {each.paper}. Ours: {each.ours}." for each in self.claims]
         return "\n\n".join([*self.warnings, *tables, "\n".join(claims)]).strip()
 
-# %% ../../../nbs/source/studies/20_claims.ipynb #14c4fbfc
+# %% ../../../nbs/source/studies/20_claims.ipynb #2a793575
 def pick(runs: pd.DataFrame, figure: str, **settings: Any) -> pd.Series:
     "`figure` for each seed of the runs that have these settings; the mean, if a seed has several."
     for name, value in settings.items():
         runs = runs[runs[name] == value]
     return runs.groupby("seed")[figure].mean()
+
+
+def robustness(runs: pd.DataFrame) -> list[str]:
+    "The figures that belong together, since a hard split alone can be gamed by contradicting the expert."
+    return [name for name in ("hard split", "snli_hard", "snli_revised_premise", "transfer mean") if name in runs]

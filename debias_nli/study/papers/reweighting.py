@@ -5,15 +5,12 @@
 # %% auto #0
 __all__ = ['reweighting_study', 'change', 'reaches', 'as_published', 'table1', 'figure2', 'figure3', 'timing', 'behaviour']
 
-# %% ../../../nbs/source/studies/24_reweighting.ipynb #c629c6f6
+# %% ../../../nbs/source/studies/24_reweighting.ipynb #d631badb
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from ..comparisons import draw_means, means_table
-from ..grid import Study
-from .claims import UNTOLD, Claim, Findings, costs_little, is_about, moves, pick, verdict
 
 from ...data.synthetic import demo_corpus
 from ...figures import reference_line, themed
@@ -22,9 +19,22 @@ from ...measure.cases import example_pairs
 from ...measure.progress import training_curves, training_time
 from ...models.tiny import tiny_checkpoint
 from ...settings import setting
+from ..comparisons import draw_means, means_table
+from ..grid import Study
+from debias_nli.study.papers.claims import (
+    UNTOLD,
+    Claim,
+    Findings,
+    costs_little,
+    is_about,
+    moves,
+    pick,
+    robustness,
+    verdict,
+)
 from ..summary import figure_of
 
-# %% ../../../nbs/source/studies/24_reweighting.ipynb #e78fd046
+# %% ../../../nbs/source/studies/24_reweighting.ipynb #790e6f97
 def _tiny_model() -> str:
     folder = Path(setting("cache"), "tiny-electra")
     if not folder.exists():
@@ -36,21 +46,23 @@ def _tiny_model() -> str:
 def reweighting_study(scale: str, sweep: bool = False) -> Study:
     "The baseline and `poe-reweight`, at the paper's λ or, with `sweep`, at each of Figure 2's."
     options: dict[str, Any] = {"recipe": "poe-paper", "probe_rows": 0}
-    data, seeds, powers = "snli", 5, [0.5, 1.0, 1.5, 2.0, 3.0]
+    data: Any = "snli"
+    sets: dict[str, Any] = {} if scale == "smoke" else {name: name for name in ("snli_revised_premise", "sick")}
+    seeds, powers = 5, [0.5, 1.0, 1.5, 2.0, 3.0]
     small = {"accumulate": 1, "batching": "sorted", "precision": "auto"}
     if scale == "cpu":
         options |= small | {"model": "google/bert_uncased_L-2_H-128_A-2", "train_rows": 50_000, "learning_rate": 5e-4}
     elif scale == "smoke":
         options |= small | {"model": _tiny_model(), "learning_rate": 1e-2, "batch_size": 32, "precision": "fp32"}
-        data, seeds, powers = demo_corpus(600, 60), 2, [1.5, 3.0]  # type: ignore[assignment]
-    runs = {
+        data, seeds, powers = demo_corpus(600, 60), 2, [1.5, 3.0]
+    runs: dict[str, Any] = {
         "methods": ["baseline", "poe-reweight"],
         "seeds": seeds,
         "grid": {"poe-reweight.power": powers if sweep else 1.5},
     }
-    return Study(data=data, eval={"examples": example_pairs()}, suites=True, options=options, **runs)
+    return Study(data=data, eval=sets | {"examples": example_pairs()}, suites=True, options=options, **runs)
 
-# %% ../../../nbs/source/studies/24_reweighting.ipynb #71f67fe6
+# %% ../../../nbs/source/studies/24_reweighting.ipynb #500cdee5
 def change(runs: pd.DataFrame, figure: str) -> pd.Series:
     "What `poe-reweight` adds to the baseline's `figure`, for each seed."
     return pick(runs, figure, method="poe-reweight") - pick(runs, figure, method="baseline")
@@ -73,7 +85,9 @@ def table1(result: Any) -> Findings:
     caption = (
         f"In percent, ± half of the 95% interval. The expert scores {expert:.1%}, which is a perfect model's agreement."
     )
-    found = Findings().table("means", means_table(runs, ["method"], ["test", "bias_agreement", "hard split"]), caption)
+    found = Findings().table(
+        "means", means_table(runs, ["method"], ["test", "bias_agreement", *robustness(runs)]), caption
+    )
     return found.claim(
         moves("Reweighting lowers agreement with the expert", change(runs, "bias_agreement"), -4.85),
         is_about("It does so by as much as reported", change(runs, "bias_agreement"), -4.85),

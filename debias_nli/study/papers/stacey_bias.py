@@ -5,19 +5,19 @@
 # %% auto #0
 __all__ = ['TESTS', 'adversarial_runs', 'tested', 'table1', 'figure1', 'figure2', 'table2', 'weighting', 'table3']
 
-# %% ../../../nbs/source/studies/22_stacey_bias.ipynb #50412f6d
+# %% ../../../nbs/source/studies/22_stacey_bias.ipynb #3f190577
 from typing import Any
 
 import pandas as pd
 import seaborn as sns
-from ..comparisons import draw_means, means_table
-from .claims import Findings, costs_little, moves, p_text, pick
 
 from ...figures import reference_line, themed
 from ...measure.statistics import bonferroni, bootstrap_test, mann_whitney, seeds_warning
+from ..comparisons import draw_means, means_table
+from .claims import Claim, Findings, costs_little, moves, p_text, pick, verdict
 from ..summary import PROBES, figure_of
 
-# %% ../../../nbs/source/studies/22_stacey_bias.ipynb #5cca3fc1
+# %% ../../../nbs/source/studies/22_stacey_bias.ipynb #92fa8b77
 def adversarial_runs(result: Any) -> pd.DataFrame:
     "The study's runs, with short names for the adversaries' settings. The baseline has 0 adversaries."
     runs = result.runs.rename(columns=lambda name: name.removeprefix("adversarial."))
@@ -28,6 +28,11 @@ def _majority(result: Any) -> float:
     return 100 * figure_of(result.results, "probe_majority").iloc[0]
 
 
+def _controls(result: Any) -> str:
+    untrained = (f"{figure_of(result.results, f'untrained_{probe}').mean():.1%} by {probe}" for probe in PROBES)
+    return f"The dashed line is the commonest label. Untrained encoders give {', '.join(untrained)}."
+
+
 def tested(first: pd.Series, second: pd.Series, alternative: str) -> dict[str, float]:
     "The paper's two tests. Its bootstrap is of no difference, and its Mann-Whitney test is one-sided."
     return {"bootstrap_p": bootstrap_test(first, second), "mann_whitney_p": mann_whitney(first, second, alternative)}
@@ -36,7 +41,7 @@ def tested(first: pd.Series, second: pd.Series, alternative: str) -> dict[str, f
 TESTS = ["bootstrap_p", "mann_whitney_p"]
 _SPREAD = "in percent, ± half of the 95% interval"
 
-# %% ../../../nbs/source/studies/22_stacey_bias.ipynb #ca296365
+# %% ../../../nbs/source/studies/22_stacey_bias.ipynb #3188f3fe
 def table1(result: Any) -> Findings:
     "The bias that can be relearned, by dimensions and adversaries."
     runs, found = adversarial_runs(result), Findings()
@@ -56,18 +61,19 @@ def table1(result: Any) -> Findings:
 
     by_size = [pick(runs[runs["adversaries"] > 0], "probe_max20", dim=dim) for dim in (large, small)]
     from_more = [left(dim, 1) - left(dim, most) for dim in (large, small)]
-    return found.figure(figure, "The dashed line is the commonest label. Lower is less biased.").claim(
+    for_large = {"note": "at 2,048, and none at 256", "refutable": large >= 512}
+    against_none, against_one = (left(large, most) - left(large, count) for count in (0, 1))
+    for_sizes = {"note": "from 256 to 2,048", "refutable": large >= 512}
+    return found.figure(figure, f"Lower is less biased. {_controls(result)}").claim(
         moves(
-            f"{most} adversaries leave less bias than none, at {large} dimensions",
-            left(large, most) - left(large, 0),
-            -13,
+            f"{most} adversaries leave less than none, at {large}", against_none, -13, note="at 2,048, and -21 at 256"
         ),
-        moves(f"{most} adversaries leave less than one", left(large, most) - left(large, 1), -9),
-        moves(f"More bias is left at {large} dimensions than at {small}", by_size[0] - by_size[1], 14.2),
-        moves("Extra adversaries help the larger encoding more", from_more[0] - from_more[1], 9),
+        moves(f"{most} adversaries leave less than one, at {large}", against_one, -9, **for_large),
+        moves(f"More bias is left at {large} dimensions than at {small}", by_size[0] - by_size[1], 14.2, **for_sizes),
+        moves("Extra adversaries help the larger encoding more", from_more[0] - from_more[1], 9, **for_sizes),
     )
 
-# %% ../../../nbs/source/studies/22_stacey_bias.ipynb #db4579f4
+# %% ../../../nbs/source/studies/22_stacey_bias.ipynb #a3aac936
 def figure1(result: Any) -> Findings:
     "What a spectator sees during training, what a fresh probe relearns, and the task's accuracy."
     runs = adversarial_runs(result)
@@ -83,11 +89,33 @@ def figure1(result: Any) -> Findings:
     cost = pick(runs, "test", adversaries=most) - pick(runs, "test", adversaries=0)
     found = Findings().table("means", means_table(runs, ["adversaries"], figures), f"Accuracy {_SPREAD}.")
     return found.figure(figure, "The spectator is scored on dev as training ends, and the others on test.").claim(
-        moves("With one adversary, a fresh probe finds more than the spectator did", hidden, 4),
+        moves("With one adversary, a fresh probe finds more than the spectator did", hidden, 4, note="at 2,048"),
         costs_little(f"{most} adversaries keep the task's accuracy", cost, "no loss"),
     )
 
-# %% ../../../nbs/source/studies/22_stacey_bias.ipynb #a6f1bcc8
+# %% ../../../nbs/source/studies/22_stacey_bias.ipynb #c83e234f
+def _sweep_claims(runs: pd.DataFrame, baseline: float) -> list[Claim]:
+    most, which = runs["adversaries"].max(), f"({runs['weighting'].iloc[0]} weighting)"
+    means = 100 * runs.pivot_table(["fall in bias", "test"], "strength", "adversaries")
+    lead = (means["fall in bias"][most] - means["fall in bias"][1]).loc[0.1:].min()
+    cost = means["test"][most].min() - 100 * baseline
+    leads = verdict(lead > 2, lead < -2 and runs["dim"].max() >= 512)
+    return [
+        Claim(
+            f"{most} adversaries remove more than one, at every λ from 0.1 {which}",
+            "they do, at 2,048",
+            f"{lead:+.1f} at worst",
+            leads,
+        ),
+        Claim(
+            f"{most} keep the accuracy at every λ {which}",
+            "no loss",
+            f"{cost:+.1f} at worst",
+            verdict(cost > -2, cost < -5),
+        ),
+    ]
+
+
 def figure2(result: Any) -> Findings:
     "The fall in relearned bias, and the task's accuracy, for each λ."
     runs = adversarial_runs(result)
@@ -95,34 +123,22 @@ def figure2(result: Any) -> Findings:
         runs[runs["adversaries"] == 0],
         runs[runs["adversaries"] > 0].sort_values(["strength", "adversaries"]),
     )
-    runs["fall in bias"], most = baseline["probe_max20"].mean() - runs["probe_max20"], runs["adversaries"].max()
+    runs["fall in bias"] = baseline["probe_max20"].mean() - runs["probe_max20"]
     table = means_table(runs, ["weighting", "strength", "adversaries"], ["fall in bias", "probe_linear", "test"])
     found = Findings().table("means", table.sort_values("weighting", kind="stable"), "In percent. strength is λ.")
     with themed(9, 5.2, ncols=2, nrows=2, sharex=True, sharey="row") as (figure, grid):
         for (name, own), (top, bottom) in zip(runs.groupby("weighting"), grid.T, strict=True):
-            draw_means(top, own, "strength", "fall in bias", "adversaries", legend=name == "code")
+            draw_means(top, own, "strength", "fall in bias", "adversaries", legend=name == "code", errorbar=None)
             draw_means(bottom, own, "strength", "test", "adversaries", legend=False)
             reference_line(top, 0)
             reference_line(bottom, 100 * baseline["test"].mean())
             top.set(title={"code": "the released code's weighting", "paper": "Equation 1"}[str(name)])
             bottom.set(xlabel="λ")
             bottom.tick_params(axis="x", labelrotation=45)
-            by_strength = own.pivot_table(["fall in bias", "test"], "strength", "adversaries")
-            lead, high = (
-                by_strength["fall in bias"][most] - by_strength["fall in bias"][1],
-                by_strength["test"].loc[0.5:],
-            )
-            found.claim(
-                moves(f"{most} adversaries remove more than one, across λ ({name} weighting)", lead),
-                costs_little(
-                    f"{most} keep the accuracy from λ = 0.5 up ({name} weighting)",
-                    high[most] - baseline["test"].mean(),
-                    "no loss",
-                ),
-            )
+            found.claim(*_sweep_claims(own, baseline["test"].mean()))
     return found.figure(figure, "The dashed lines are the baseline. The fall in bias is that of probe_max20.")
 
-# %% ../../../nbs/source/studies/22_stacey_bias.ipynb #4a49f435
+# %% ../../../nbs/source/studies/22_stacey_bias.ipynb #c0f844a5
 def _one_against(runs: pd.DataFrame, count: int, by: str, probe: str) -> pd.DataFrame:
     rows = []
     for value, own in runs.groupby(by):
@@ -147,9 +163,7 @@ def _tests_and_boxes(result: Any, by: str) -> tuple[Findings, pd.DataFrame]:
             axes.set(title=probe, ylabel="accuracy (%)")
     shown = table.drop(columns="differences").assign(**{name: table[name].map(p_text) for name in TESTS})
     caption = f"Mean (median) in percent. The p-values have Bonferroni's correction for {runs[by].nunique()} tests."
-    found = (
-        Findings().table("tests", shown, caption).figure(figure, "Over seeds. The dashed line is the commonest label.")
-    )
+    found = Findings().table("tests", shown, caption).figure(figure, f"Over seeds. {_controls(result)}")
     found.warn(seeds_warning(runs["seed"].nunique(), runs[by].nunique(), "less"))
     return found, table.assign(significant=(table[TESTS] < 0.05).all(axis=1))
 
@@ -157,13 +171,24 @@ def _tests_and_boxes(result: Any, by: str) -> tuple[Findings, pd.DataFrame]:
 def table2(result: Any) -> Findings:
     "One adversary against five, over seeds."
     found, table = _tests_and_boxes(result, "dim")
-    for probe, own in table.groupby("probe", sort=False):
-        for row, paper in zip(own[::-1].itertuples(), (-2.9, -6.3, -4.0), strict=False):
-            claim = f"Five adversaries leave significantly less than one, at {row.dim} dimensions, by {probe}"
-            found.claim(moves(claim, row.differences, paper, significant=row.significant))
+    published = {512: -4.0, 1024: -6.3, 2048: -2.9}
+    for row in table.itertuples():
+        claim = f"Five adversaries leave significantly less than one, at {row.dim} dimensions, by {row.probe}"
+        note = "" if row.dim in published else "at 2,048, and not significant at 256"
+        refutable = row.dim in published or table["significant"][table["dim"] == row.dim].any()
+        found.claim(
+            moves(
+                claim,
+                row.differences,
+                published.get(row.dim, -2.9),
+                significant=row.significant,
+                note=note,
+                refutable=refutable,
+            )
+        )
     return found
 
-# %% ../../../nbs/source/studies/22_stacey_bias.ipynb #341249f8
+# %% ../../../nbs/source/studies/22_stacey_bias.ipynb #232a7d17
 def weighting(result: Any) -> Findings:
     "One adversary against the most, under both weightings."
     (found, table), runs = _tests_and_boxes(result, "weighting"), adversarial_runs(result)
@@ -172,40 +197,31 @@ def weighting(result: Any) -> Findings:
     )
     for row in table.itertuples():
         claim = f"The ensemble leaves less than one adversary, with the {row.weighting} weighting, by {row.probe}"
-        found.claim(moves(claim, row.differences, -9, significant=row.significant))
+        refutable = runs["dim"].max() >= 512 or table["significant"].any()
+        note = "at 2,048, with the code's weighting"
+        found.claim(moves(claim, row.differences, -9, significant=row.significant, note=note, refutable=refutable))
     return found
 
-# %% ../../../nbs/source/studies/22_stacey_bias.ipynb #e268a1b1
+# %% ../../../nbs/source/studies/22_stacey_bias.ipynb #248b8633
 def table3(result: Any) -> Findings:
     "Linear and MLP adversaries, against linear and MLP probes."
     runs = adversarial_runs(result)
     runs["head"] = runs["head"].replace({"stacked": "linear"})
     table = means_table(runs, ["dim", "adversaries", "head"], [*PROBES, "test"])
     found = Findings().table("means", table, f"Accuracy {_SPREAD}. head is the kind of adversary.")
+    published = {"at 512": (22, -6, 11), "at 2,048": (10, -4, 5)}
     with themed(8.5, 3.2, ncols=2, sharey=True) as (figure, grid):
-        for axes, (dim, own), paper in zip(grid, runs.groupby("dim"), [(22, -6, 11), (10, -4, 5)], strict=True):
-            draw_means(
-                axes,
-                own.melt(["head", "seed"], list(PROBES), "probe", "accuracy"),
-                "probe",
-                "accuracy",
-                "head",
-                linestyle="none",
-            )
+        for axes, (dim, own), note in zip(grid, runs.groupby("dim"), published, strict=True):
+            long = own.melt(["head", "seed"], list(PROBES), "probe", "accuracy")
+            draw_means(axes, long, "probe", "accuracy", "head", linestyle="none")
             reference_line(axes, _majority(result))
             axes.set(title=f"{dim} dimensions", xlabel="")
-            read = {(head, probe): pick(own, probe, head=head) for head in ("linear", "mlp") for probe in PROBES}
+            linear, mlp = (own[own["head"] == head].set_index("seed") for head in ("linear", "mlp"))
             claims = {
-                "An MLP probe finds what linear adversaries hid": read["linear", "probe_mlp"]
-                - read["linear", "probe_max20"],
-                "MLP adversaries hide more from an MLP probe": read["mlp", "probe_mlp"] - read["linear", "probe_mlp"],
-                "MLP adversaries hide less from a linear probe": read["mlp", "probe_max20"]
-                - read["linear", "probe_max20"],
+                "An MLP probe finds what linear adversaries hid": linear["probe_mlp"] - linear["probe_linear"],
+                "MLP adversaries hide more from an MLP probe": mlp["probe_mlp"] - linear["probe_mlp"],
+                "MLP adversaries hide less from a linear probe": mlp["probe_max20"] - linear["probe_max20"],
             }
-            found.claim(
-                *(
-                    moves(f"{text}, at {dim} dimensions", claims[text], size)
-                    for text, size in zip(claims, paper, strict=True)
-                )
-            )
-    return found.figure(figure, "The dashed line is the commonest label.")
+            for (text, differences), paper in zip(claims.items(), published[note], strict=True):
+                found.claim(moves(f"{text}, at {dim} dimensions", differences, paper, note=note))
+    return found.figure(figure, _controls(result))

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['hard', 'table4', 'rank_correlation', 'transfer']
 
-# %% ../../../nbs/source/studies/23_stacey_transfer.ipynb #4604cea5
+# %% ../../../nbs/source/studies/23_stacey_transfer.ipynb #127c5a21
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,14 +14,15 @@ import pandas as pd
 import seaborn as sns
 from scipy import stats
 
+from ...data.corpora import OUT_OF_DOMAIN
 from ...figures import method_colours, reference_line, themed
 from ...measure.statistics import seeds_warning
-from ..comparisons import draw_means, means_table
-from .claims import Claim, Findings, moves, p_text, pick, verdict
+from ..comparisons import draw_means, interval, means_table
+from .claims import Claim, Findings, moves, p_text, pick, robustness, verdict
 from .stacey_bias import TESTS, adversarial_runs, tested
-from ..summary import PROBES
+from ..summary import PROBES, figure_of
 
-# %% ../../../nbs/source/studies/23_stacey_transfer.ipynb #4b870bf2
+# %% ../../../nbs/source/studies/23_stacey_transfer.ipynb #34d54dc3
 def hard(result: Any) -> Findings:
     "One adversary and the ensemble against the baseline, on SNLI-hard."
     runs = adversarial_runs(result)
@@ -29,7 +31,7 @@ def hard(result: Any) -> Findings:
     tests = pd.DataFrame(
         [dict.fromkeys(TESTS, np.nan), *(tested(scores[count], scores[0], "greater") for count in (1, most))]
     )
-    table = means_table(runs, ["adversaries"], [name, "test"]).join(tests.map(p_text))
+    table = means_table(runs, ["adversaries"], ["test", *robustness(runs)]).join(tests.map(p_text))
     with themed(7, 3, ncols=2) as (figure, grid):
         for axes, column in zip(grid, (name, "test"), strict=True):
             draw_means(axes, runs, "adversaries", column, linestyle="none")
@@ -39,11 +41,43 @@ def hard(result: Any) -> Findings:
     gains = (tests["bootstrap_p"] < 0.05) & (pd.Series([each.mean() for each in scores.values()]) > scores[0].mean())
     found.figure(figure, "Means over seeds, with 95% intervals.").warn(seeds_warning(len(scores[0]), 1, "greater"))
     return found.claim(
-        moves(f"{most} adversaries gain significantly on {name}", scores[most] - scores[0], 1.6, significant=gains[2])
+        moves(
+            f"{most} adversaries gain significantly on {name}",
+            scores[most] - scores[0],
+            1.6,
+            significant=gains[2],
+            note="at 2,048",
+        )
     )
 
-# %% ../../../nbs/source/studies/23_stacey_transfer.ipynb #7ed07dca
+# %% ../../../nbs/source/studies/23_stacey_transfer.ipynb #66fa6c4c
 _SCORINGS = {"as in the paper": "accuracy_three_way", "two classes as two": "accuracy"}
+
+
+# Table 4's gains for PoE, one adversary and the ensemble
+_PUBLISHED = {
+    "add_one_rte": (1.8, -2.3, 1.3),
+    "dpr": (0, 2.9, 0.9),
+    "fnplus": (0.7, 6.8, 12.2),
+    "glue_diagnostic": (0.4, 0.6, -1.0),
+    "joci": (1.1, 0.8, 1.6),
+    "mnli_matched": (-0.3, 0.8, 0.8),
+    "mnli_mismatched": (0.8, -0.5, -0.1),
+    "mpe": (1.2, -0.4, 0.5),
+    "scitail": (-1.1, 0.5, 0.5),
+    "sick": (1.7, 0.4, -0.4),
+    "snli_hard": (4.2, 1.2, 1.7),
+    "snli": (-3.9, 0.2, 0.8),
+    "sprl": (9.2, 10.3, 13.5),
+}
+
+
+def _published_leads(datasets: Any) -> dict[str, float]:
+    "The ensemble's average lead over each other arm in the paper."
+    poe, one, ensemble = np.mean(
+        [_PUBLISHED[name] for name in [*filter(_PUBLISHED.get, datasets)] or _PUBLISHED], axis=0
+    )
+    return {"baseline": round(ensemble, 1), "1 adversary": round(ensemble - one, 1), "poe": round(ensemble - poe, 1)}
 
 
 def _arms(runs: pd.DataFrame) -> pd.Series:
@@ -60,7 +94,7 @@ def _chosen_scores(result: Any, metric: str) -> pd.DataFrame:
         result.results["dataset"].iloc[0],
         [],
     )
-    for dataset in result.results["dataset"].unique():
+    for dataset in [name for name in result.results["dataset"].unique() if name != "snli_revised_premise"]:
         has_dev = "dev" in scores[dataset].index
         scored = runs.assign(dev=scores[dataset if has_dev else own]["dev"], accuracy=scores[dataset]["test"])
         constant = wide["majority_accuracy"][dataset]["test"].iloc[0]
@@ -76,7 +110,8 @@ def _gains_table(chosen: pd.DataFrame) -> pd.DataFrame:
     means = 100 * chosen.pivot_table("accuracy", "dataset", "arm", sort=False)
     means.loc["average"] = means.mean()
     gains = means[["poe", "1 adversary", "ensemble"]].sub(means["baseline"], axis=0).map("{:+.1f}".format)
-    sets = chosen.groupby("dataset").first()
+    sets, settings = chosen.groupby("dataset").first(), chosen.pivot_table("setting", "dataset", "arm")[gains.columns]
+    gains["chosen α, λ, λ"] = settings.map("{:g}".format).agg(", ".join, axis=1)
     facts = {
         "own dev split": sets["has_dev"].map({True: "yes", False: "no"}),
         "best constant": (100 * sets["constant"]).map("{:.1f}".format),
@@ -84,7 +119,7 @@ def _gains_table(chosen: pd.DataFrame) -> pd.DataFrame:
     }
     return pd.DataFrame(facts, index=means.index).join(gains).reset_index()
 
-# %% ../../../nbs/source/studies/23_stacey_transfer.ipynb #c2074daa
+# %% ../../../nbs/source/studies/23_stacey_transfer.ipynb #a58df9bf
 def table4(result: Any) -> Findings:
     "The gains of each method on the transfer sets, scored both ways."
     found, gains = Findings(), []
@@ -97,18 +132,12 @@ def table4(result: Any) -> Findings:
         )
         mean = chosen.pivot_table("accuracy", "seed", "arm")
         gains.append(mean.drop(columns="baseline").sub(mean["baseline"], axis=0).assign(scoring=scoring))
-        for other, name, paper in (
-            ("baseline", "the baseline", 2.5),
-            ("1 adversary", "one adversary", 0.9),
-            ("poe", "PoE", 1.3),
-        ):
-            found.claim(
-                moves(f"The ensemble beats {name} on average, scored {scoring}", mean["ensemble"] - mean[other], paper)
-            )
+        for other, paper in _published_leads(chosen["dataset"].unique()).items():
+            claim = f"On average the ensemble beats {other}, scored {scoring}"
+            found.claim(moves(claim, mean["ensemble"] - mean[other], paper, note="on these sets"))
     with themed(7, 3) as (figure, axes):
-        draw_means(
-            axes, pd.concat(gains).melt("scoring", None, "arm", "gain"), "arm", "gain", "scoring", linestyle="none"
-        )
+        long = pd.concat(gains).melt("scoring", None, "arm", "gain")
+        draw_means(axes, long, "arm", "gain", "scoring", linestyle="none", errorbar=partial(interval, least=-100))
         reference_line(axes, 0)
         axes.set(xlabel="", ylabel="gain on the baseline (points)")
     return found.figure(figure, f"The average over {chosen['dataset'].nunique()} sets, with 95% intervals over seeds.")
@@ -126,11 +155,17 @@ def rank_correlation(first: pd.Series, second: pd.Series, given: pd.DataFrame) -
     low, high = np.tanh(np.arctanh(correlation) + stats.norm.ppf([0.025, 0.975]) * np.sqrt(1.06 / freedom))
     return correlation, low, high
 
-# %% ../../../nbs/source/studies/23_stacey_transfer.ipynb #ed32c158
+# %% ../../../nbs/source/studies/23_stacey_transfer.ipynb #1c5af59b
 def transfer(result: Any) -> Findings:
     "The correlation between the bias that is left and accuracy out of domain, across every run."
     runs, rows = adversarial_runs(result), []
     sets = "transfer mean" if "transfer mean" in runs else result.results["dataset"].unique()[-1]
+    top_share = figure_of(result.results.assign(method=result.results["run"]), "top_class_share").droplevel("seed")
+    wrecked = top_share.index[top_share >= 0.9]
+    if len(wrecked) == len(runs):
+        return Findings().warn("Every run gives one label to nearly all test pairs, so there is nothing to correlate.")
+    runs, scored = runs.drop(wrecked), [name for name in OUT_OF_DOMAIN if name in runs] or [sets]
+    constant = np.mean([figure_of(result.results, "majority_accuracy", dataset=name).iloc[0] for name in scored])
     runs["architecture"] = runs["model"] + " " + runs["dim"].astype(str)
     shapes = pd.get_dummies(runs["architecture"], dtype=float)
     allowed = {
@@ -145,11 +180,16 @@ def transfer(result: Any) -> Findings:
         for axes, probe in zip(grid, PROBES, strict=False):
             style = {"hue": "method", "style": "architecture", "palette": method_colours(runs["method"].unique())}
             sns.scatterplot(runs, x=100 * runs[probe], y=100 * runs[sets], **style, ax=axes, legend=axes is grid[1])
+            reference_line(axes, 100 * constant)
             axes.set(xlabel=f"{probe} (%)", ylabel=f"{sets} (%)")
         sns.move_legend(grid[1], "center left", bbox_to_anchor=(1, 0.5), frameon=False)
-    caption = f"Spearman's correlation with {sets} over {len(runs)} runs. "
+    caption = f"Spearman's correlation with {sets} over {len(runs)} runs, leaving out {len(wrecked)}. "
     caption += "Runs that share a seed are not independent, so the intervals may be too narrow."
-    found = Findings().table("correlations", table, caption).figure(figure, "Each point is a run.")
+    found = (
+        Findings()
+        .table("correlations", table, caption)
+        .figure(figure, "Each point is a run. The dashed line is the best constant answer for each set.")
+    )
     for row in table[table["allowing for"] == "architecture"][:2].itertuples():
         ours = f"{row.correlation:+.2f} ({row.low:+.2f} to {row.high:+.2f})"
         claim = f"The less bias {row.probe} finds, the better a model transfers"
