@@ -18,6 +18,8 @@ from torch.utils.data import DataLoader
 from debias_nli.data.batches import PairDataset
 from debias_nli.methods.adversarial import scale_gradient
 
+DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+
 
 def plain_head(inputs: int, kind: str) -> nn.Module:
     if kind == "linear":
@@ -65,7 +67,7 @@ def plain_loader(data: PairDataset) -> DataLoader:
 
 
 def _autocast(device: str, precision: str) -> Any:
-    return torch.autocast(torch.device(device).type, torch.bfloat16, enabled=precision == "bf16")
+    return torch.autocast(torch.device(device).type, DTYPES[precision], enabled=precision != "fp32")
 
 
 def plain_loop(
@@ -74,21 +76,30 @@ def plain_loop(
     model, loader = PlainInferSent(vectors, dim, head).to(device), plain_loader(data)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01, fused=True)
 
+    scaler = torch.amp.GradScaler(torch.device(device).type, enabled=precision == "fp16")
+
+    def step(batch: Any, again: bool) -> None:
+        with _autocast(device, precision):
+            loss = model.loss(*batch, encode_again=again)
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+
     def work(_: int) -> tuple[float, None]:
         for batch in loader:
-            with _autocast(device, precision):
-                loss = model.loss(*batch, encode_again=again)
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
+            step(batch, again)
         return len(data), None
+
+    if again:  # Too slow for a whole round of warming up
+        step(next(iter(loader)), False)
 
     return work
 
 
 def matrix_product(device: str, precision: str) -> Work:
     size, repeats = (4096, 1) if device == "cpu" else (8192, 20)
-    left, right = torch.randn(2, size, size, device=device, dtype=torch.bfloat16 if precision == "bf16" else None)
+    left, right = torch.randn(2, size, size, device=device, dtype=DTYPES[precision])
 
     def work(_: int) -> tuple[float, None]:
         for _ in range(repeats):
@@ -150,6 +161,7 @@ def hub_trainer(folder: str, pairs: pd.DataFrame, labels: np.ndarray, pad: bool,
         optim="adamw_torch_fused",
         max_grad_norm=0,
         bf16=precision == "bf16",
+        fp16=precision == "fp16",
         use_cpu=device == "cpu",
         save_strategy="no",
         disable_tqdm=True,

@@ -122,7 +122,7 @@ class Benchmarks:
         shared = [some_premises(self.dls, 6400 * self.more), *small], self.dls.vectors
         contenders = [
             Contender("ours", partial(ours.probes, *shared, self.device, PAPER_MODEL), "probes/s"),
-            Contender("in turn", partial(baselines.probes_in_turn, *shared, 256, self.device), "probes/s", rounds=3),
+            Contender("in turn", partial(baselines.probes_in_turn, *shared, 256, self.device), "probes/s"),
         ]
         return interleave("probes", contenders, 3, self.threads)
 
@@ -179,12 +179,14 @@ WORKS = ["lstm-256", "lstm-2048", "experts", "probes", "transformer", "predictin
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", default="auto")
-    parser.add_argument("--precision", default="fp32", choices=["fp32", "bf16"], help="of training, on both sides")
+    parser.add_argument("--precision", default="fp32", choices=baselines.DTYPES, help="of training, on both sides")
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--only", nargs="+", default=WORKS, choices=WORKS)
     parser.add_argument("--out", type=Path, default=Path("runs/bench"))
     arguments = parser.parse_args()
     device, found = pick_device(arguments.device), []
+    if arguments.precision == "fp16" and device.type != "cuda":
+        parser.error("fp16 is for CUDA")
     with tempfile.TemporaryDirectory() as scratch:
         benchmarks = Benchmarks(str(device), arguments.precision, arguments.threads, Path(scratch))
         for work in arguments.only:

@@ -10,9 +10,6 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from debias_nli.study.study import run_study as run_study
-    from debias_nli.study.study_result import load_study as load_study
-
     from debias_nli.data.batches import nli_dataloaders as nli_dataloaders
     from debias_nli.data.corpora import corpora as corpora
     from debias_nli.data.corpora import load_corpus as load_corpus
@@ -47,6 +44,8 @@ if TYPE_CHECKING:
     from debias_nli.study.report import load_run as load_run
     from debias_nli.study.run import run as run
     from debias_nli.study.strength_explorer import explore_strength as explore_strength
+    from debias_nli.study.study import run_study as run_study
+    from debias_nli.study.study_result import load_study as load_study
 
 # %% ../nbs/source/basics/00_package.ipynb #2a6ca2b3
 __version__ = "0.2.0"

@@ -21,7 +21,7 @@ from debias_nli.study.epochs import History
 from debias_nli.study.training import make_learner
 
 METHODS = ["baseline", "adversarial+poe+poe-reweight", "learned-mixin+focal"]
-FAMILIES = ["bilstm", "cross-encoder"]
+FAMILIES = ["bilstm", "cross-encoder", "bi-encoder"]
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 
 
@@ -59,11 +59,13 @@ class WatchSecondStep(Callback):
 def learner(corpus, family, method, checkpoint, device="cpu", **options):
     model = family if family == "bilstm" else str(checkpoint)
     config = make_config({"model": model, "precision": "fp32", "clip": 1} | options)
-    methods = make_methods(method.removeprefix("adversarial+") if model != family else method, {"adversarial.width": 8})
+    methods = make_methods(
+        method.removeprefix("adversarial+") if family == "cross-encoder" else method, {"adversarial.width": 8}
+    )
     for each in methods.values():
         if isinstance(each, ExpertLoss):
             each.expert_probabilities, each.prior = out_of_fold(corpus["train"], folds=2), [0.3, 0.3, 0.4]
-    dls = nli_dataloaders(corpus, model=model, batch_size=40, device="cpu")
+    dls = nli_dataloaders(corpus, model=model, bi_encoder=family == "bi-encoder", batch_size=40, device="cpu")
     dls.device = torch.device(device)
     return make_learner(config, dls, 0, methods.values()).add_cb(History("test"))
 
@@ -147,6 +149,7 @@ def test_float16_skips_a_step_whose_gradients_overflow(small_corpus):
     hook.remove()
     learn.fit(1)
     assert weight.isfinite().all() and not torch.equal(weight, before)
+    assert not hasattr(learn.to_fp32(), "float16")
 
 
 @needs_cuda

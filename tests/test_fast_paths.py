@@ -63,6 +63,40 @@ def test_hooks_inside_an_encoder_see_whole_batches(small_corpus, tiny_electra):
     assert shapes[-1] == (*ids.shape, 32)
 
 
+@pytest.mark.parametrize("pooling", POOLINGS)
+def test_a_gradient_penalty_and_torch_func_agree_with_dense_batches(pooling):
+    torch.manual_seed(0)
+    model, batch, found = infersent(4, dim=6, pooling=pooling, head="stacked"), (sentences(5), sentences(5)), []
+    for model.encoder.fast in (False, True):
+        first = torch.autograd.grad(model(*batch).square().sum(), model.parameters(), create_graph=True)
+        found.append(torch.autograd.grad(sum(part.square().sum() for part in first), model.parameters()))
+    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-3)
+    gradient = torch.func.grad(lambda weights: torch.func.functional_call(model, weights, batch).square().sum())
+    torch.testing.assert_close(tuple(gradient(dict(model.named_parameters())).values()), first)
+    assert model(batch[0][:0], batch[1][:0]).shape == (0, 3)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_traced_or_adapted_transformer_is_run_as_it_is(small_corpus, tiny_electra):
+    dls = nli_dataloaders(small_corpus, model=tiny_electra, batch_size=8, device="cpu")
+    model, (ids, segments, _) = nli_learner(dls).model.eval(), dls.one_batch()
+    expected, short = model(ids, segments), ids.masked_fill(torch.arange(ids.shape[1]) > 2, model.pad_id)
+    torch.testing.assert_close(torch.jit.trace(model, (short, segments))(ids, segments), expected)
+
+    output = model.classifier.electra.encoder.layer[0].output
+    output.__class__ = type("Adapter", (type(output),), {"forward": lambda _, update, states: -states})
+    assert not torch.allclose(model(ids, segments), expected, atol=1e-5)
+
+
+def test_a_bi_encoders_prepared_mask_is_the_plain_one(small_corpus, tiny_electra):
+    dls = nli_dataloaders(small_corpus, model=tiny_electra, bi_encoder=True, batch_size=8, device="cpu")
+    encoder, ids = nli_learner(dls).model.encoder.eval(), dls.one_batch()[0]
+    ids[0, 3:] = encoder.pad_id
+    with encoder.transformer.register_forward_hook(lambda *call: None):
+        plain = encoder(ids)
+    torch.testing.assert_close(encoder(ids), plain)
+
+
 def test_the_recorded_losses_are_fastais(small_dls):
     found = []
     for ours in (True, False):

@@ -10,10 +10,9 @@ import argparse
 import tomllib
 from typing import Any
 
+from ..messages import InputError, log
 from ..study.papers.catalogue import EXPERIMENTS, SCALES
 from ..study.study import run_study
-
-from ..messages import InputError, log
 
 # %% ../../nbs/source/commands/15_study.ipynb #107da1c2
 def _assignment(text: str) -> tuple[str, Any]:

@@ -108,7 +108,7 @@ class LossOnDevice(Callback):
 
     after_cancel_fit = after_train
 
-# %% ../../nbs/source/methods/03_learner.ipynb #ece8d74a
+# %% ../../nbs/source/methods/03_learner.ipynb #0ed9e67b
 class NLILearner(Learner):
     "A `Learner` that can hand over its model as a predictor."
 
@@ -118,6 +118,19 @@ class NLILearner(Learner):
         for method in self.cbs:
             predictor = method.finish(predictor) if isinstance(method, Method) else predictor
         return predictor
+
+    def to_fp32(self) -> Learner:
+        "Turn off float16, whether it is fastai's or a run's."
+        self.remove_cbs([cb for cb in self.cbs if cb.name == "float16"])
+        return super().to_fp32()
+
+    def to_fp16(self, **options: Any) -> Learner:
+        "Train with fastai's float16."
+        return Learner.to_fp16(self.to_fp32(), **options)
+
+    def to_bf16(self) -> Learner:
+        "Train with fastai's bfloat16, which is for CUDA."
+        return Learner.to_bf16(self.to_fp32())
 
     def export(self, *args: Any, **kwargs: Any) -> None:
         "Not offered, since a pickle breaks across machines and is not safe to share."

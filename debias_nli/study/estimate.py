@@ -10,11 +10,11 @@ import time
 from collections.abc import Sequence
 
 import torch
-from .jobs import Job, StudyData, digest
 from fastai.callback.core import Callback, CancelFitException
 
 from ..data.batches import PairLoaders
 from ..methods.registry import make_methods
+from .jobs import Job, StudyData, digest
 from .training import make_learner
 
 # %% ../../nbs/source/studies/06_estimate.ipynb #cf837461
