@@ -19,6 +19,7 @@ website:
       - text: Start
         href: index.ipynb
       - results.ipynb
+      - speed.ipynb
       - section: Basics
         contents: source/basics/*
       - section: Data
@@ -33,5 +34,7 @@ website:
         contents: source/suites/*
       - section: Runs and explorers
         contents: source/study/*
+      - section: Studies
+        contents: source/studies/*
       - section: Commands
         contents: source/commands/*

@@ -168,10 +168,11 @@ def test_a_dry_run_writes_nothing(cli):
         ("data = 3", [], "data must be"),
         ("eval = [3]", [], "eval must be"),
         ("seeds = ", [], "Cannot read bad.toml"),
-        ("", ["--scale", "cpu"], "Only the papers' studies"),
-        ("", ["--workers", "0"], "workers from 1"),
+        ("", [], "is empty"),
+        ("seeds = 1", ["--scale", "cpu"], "Only the papers' studies"),
+        ("seeds = 1", ["--workers", "0"], "workers from 1"),
         ("[grid]\ndim = [8]", ["--set", "dim=4"], "grid decides dim"),
-        ("", ["--out", "grid.toml"], "is a file"),
+        ("seeds = 1", ["--out", "grid.toml"], "is a file"),
     ],
 )
 def test_a_mistake_is_refused_before_anything_starts(cli, text, flags, message):

@@ -73,7 +73,7 @@ def make_study(keys: Mapping[str, Any]) -> Study:
         check_choice("key of a study", key, [found.name for found in fields(Study)])
     return Study(**keys)
 
-# %% ../../nbs/source/studies/01_grid.ipynb #03dc120c
+# %% ../../nbs/source/studies/01_grid.ipynb #38d93a8f
 def _beside(folder: Path, value: Any) -> Any:
     if isinstance(value, list):
         return [_beside(folder, item) for item in value]
@@ -93,6 +93,8 @@ def read_study(path: str | Path) -> Study:
         raise InputError(f"Cannot read {path.name}: {getattr(error, 'strerror', None) or error}") from None
     except UnicodeError:
         raise InputError(f"{path.name} is not in UTF-8, as TOML must be. Save it again in that encoding.") from None
+    if not keys:
+        raise InputError(f"{path.name} is empty, so there is nothing to run.")
     study = make_study({"title": data_name(path.stem)} | keys)
     study.data, study.eval = _beside(path.parent, study.data), _beside(path.parent, study.eval)
     for table in (study.options, *study.grid):
