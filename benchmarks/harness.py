@@ -1,5 +1,6 @@
 """Interleaved timing. Each contender has a process of its own, for its peak memory, and they take turns."""
 
+import itertools
 import multiprocessing
 import resource
 import sys
@@ -30,10 +31,10 @@ class Contender:
 _state: dict[str, Any] = {}
 
 
-def _start(prepare: Callable[[], Work], threads: int) -> None:
+def _start(contender: Contender, threads: int) -> None:
     torch.set_num_threads(threads)
     torch.manual_seed(0)
-    _state["work"] = prepare()
+    _state[contender.name] = contender.prepare()
 
 
 def clock() -> float:
@@ -49,9 +50,9 @@ def peak_megabytes() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 
-def _turn(number: int) -> dict[str, float]:
+def _turn(name: str, number: int) -> dict[str, float]:
     started = clock()
-    amount, seconds = _state["work"](number)
+    amount, seconds = _state[name](number)
     rate = amount / (seconds or clock() - started)
     on_device = torch.cuda.max_memory_allocated() / 2**20 if torch.cuda.is_initialized() else np.nan
     return {"rate": rate, "peak_mb": peak_megabytes(), "device_peak_mb": on_device}
@@ -63,19 +64,19 @@ def own_process() -> ProcessPoolExecutor:
     return ProcessPoolExecutor(1, context)
 
 
-def interleave(work: str, contenders: list[Contender], rounds: int, threads: int) -> pd.DataFrame:
+def interleave(work: str, contenders: list[Contender], rounds: int, threads: int, apart: bool = True) -> pd.DataFrame:
     """A row for each turn. Round -1 warms up and is not kept; the order reverses each round."""
     rows = []
     with ExitStack() as stack:
-        pools = [stack.enter_context(own_process()) for _ in contenders]
-        turns = list(zip(contenders, pools, strict=True))
+        pools = [stack.enter_context(own_process()) for _ in (contenders if apart else [None])]
+        turns = list(zip(contenders, itertools.cycle(pools)))
         for contender, pool in turns:
-            pool.submit(_start, contender.prepare, threads).result()
+            pool.submit(_start, contender, threads).result()
         for number in range(-1, rounds):
             for contender, pool in turns[:: 1 if number % 2 else -1]:
                 if contender.rounds is None or 0 <= number < contender.rounds:
                     names = {"work": work, "contender": contender.name, "unit": contender.unit, "round": number}
-                    rows.append(names | pool.submit(_turn, number).result())
+                    rows.append(names | pool.submit(_turn, contender.name, number).result())
     return pd.DataFrame(rows).query("round >= 0")
 
 

@@ -27,7 +27,7 @@ from debias_nli import load_corpus, nli_dataloaders, nli_learner
 from debias_nli.data.batches import PairDataset, PairLoaders
 from debias_nli.data.splits import fingerprint
 from debias_nli.devices import pick_device
-from debias_nli.files import write_json
+from debias_nli.files import read_json, write_json
 from debias_nli.provenance import provenance
 
 TRANSFORMER = "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -115,7 +115,8 @@ class Benchmarks:
     def experts(self) -> pd.DataFrame:
         data, methods = some_premises(self.dls, 512 * self.more), ("baseline", "poe-reweight", "poe")
         contenders = [Contender(name, partial(ours.training, *self._ours(data, name))) for name in methods]
-        return interleave("experts", contenders, 60, self.threads)
+        # In one process: two that do the same work can differ by more than the 2% in question.
+        return interleave("experts", contenders, 60, self.threads, apart=False)
 
     def probes(self) -> pd.DataFrame:
         small = [PairDataset(self.corpus[name][:640], self.dls.tokenizer, self.dls.labels) for name in ("dev", "test")]
@@ -176,6 +177,17 @@ class Benchmarks:
 WORKS = ["lstm-256", "lstm-2048", "experts", "probes", "transformer", "predicting", "help"]
 
 
+def save(folder: Path, tables: dict[str, pd.DataFrame], record: dict[str, Any], works: list[str]) -> None:
+    """Write the tables, keeping the other works' rows if they are from the same machine and settings."""
+    same = (folder / "speed.json").exists() and read_json(folder / "speed.json") == record
+    write_json(folder / "speed.json", record)
+    for name, table in tables.items():
+        if same and (earlier := pd.read_csv(folder / f"{name}.csv")).size:
+            table = pd.concat([earlier[~earlier["work"].isin(works)], table])
+            table = table.sort_values("work", key=lambda names: names.map(WORKS.index), kind="stable")
+        table.round(3).to_csv(folder / f"{name}.csv", index=False)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", default="auto")
@@ -200,9 +212,12 @@ def main() -> None:
     details = {"device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type}
     details |= {"instructions": torch.backends.cpu.get_cpu_capability(), "threads": arguments.threads}
     details |= {"precision": arguments.precision, "train": fingerprint(benchmarks.corpus["train"])}
-    write_json(arguments.out / "speed.json", provenance() | details)
-    for name, table in {"speed": medians(turns), "speed_ratios": pd.DataFrame(rows), "speed_profile": profile}.items():
-        table.round(3).to_csv(arguments.out / f"{name}.csv", index=False)
+    tables = {
+        "speed": medians(turns),
+        "speed_ratios": pd.DataFrame(rows, columns=[*names, "ratio", "low", "high"]),
+        "speed_profile": profile,
+    }
+    save(arguments.out, tables, provenance() | details, arguments.only)
 
 
 if __name__ == "__main__":

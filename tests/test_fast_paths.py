@@ -5,7 +5,9 @@ import copy
 import numpy as np
 import pytest
 import torch
-from fastai.learner import AvgSmoothLoss
+import torch.nn.functional as F
+from fastai.callback.core import Callback
+from fastai.learner import AvgSmoothLoss, Learner
 
 from debias_nli import GradientReversal, nli_dataloaders, nli_learner
 from debias_nli.methods.learner import sgd
@@ -95,6 +97,32 @@ def test_a_bi_encoders_prepared_mask_is_the_plain_one(small_corpus, tiny_electra
     with encoder.transformer.register_forward_hook(lambda *call: None):
         plain = encoder(ids)
     torch.testing.assert_close(encoder(ids), plain)
+
+
+def test_callbacks_hear_what_fastai_would_tell_them(small_dls):
+    def heard(make):
+        events = []
+
+        class Everything(Callback):
+            order = 5
+
+            def __call__(self, name):
+                events.append(name)
+
+        class Early(Callback):
+            def after_pred(self):
+                events.append("early")
+
+        given = Callback(after_loss=lambda _: events.append("given"))
+        make(
+            small_dls,
+            infersent(len(small_dls.tokenizer.words), dim=4),
+            loss_func=F.cross_entropy,
+            cbs=[Everything(), Early(), given],
+        ).fit(1)
+        return events
+
+    assert heard(nli_learner) == heard(Learner) and {"early", "given", "after_step"} <= set(heard(nli_learner))
 
 
 def test_the_recorded_losses_are_fastais(small_dls):

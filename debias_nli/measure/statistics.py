@@ -96,7 +96,7 @@ def mann_whitney(first: ArrayLike, second: ArrayLike, alternative: str = "two-si
     samples = [np.asarray(values, dtype=np.float64) for values in (first, second)]
     return float(stats.mannwhitneyu(*samples, alternative=alternative).pvalue) if min(map(len, samples)) else math.nan
 
-# %% ../../nbs/source/measure/01_statistics.ipynb #f6fd0845
+# %% ../../nbs/source/measure/01_statistics.ipynb #efa2cc92
 def seeds_warning(
     seeds: int,  # On each side
     tests: int = 1,  # How many are corrected for together
@@ -108,9 +108,9 @@ def seeds_warning(
         return tests * (2 if alternative == "two-sided" else 1) / math.comb(2 * count, count)
 
     needed = next(count for count in range(1, 100) if floor(count) < 0.05)
-    advice = f"Mann-Whitney's corrected p-value cannot be under 0.05 with fewer than {needed}."
+    advice = f"Mann-Whitney's corrected p-value needs {needed} to get under 0.05, and a bootstrap of so few is rough."
     return (
-        f"With {seeds} seed{'' if seeds == 1 else 's'}, no result can be significant: {advice}"
+        f"With {seeds} seed{'' if seeds == 1 else 's'}, no result can be significant by rank: {advice}"
         if seeds < needed
         else ""
     )

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['nli_model', 'adamw', 'sgd', 'Diverged', 'StopIfDiverged', 'LossOnDevice', 'NLILearner', 'nli_learner']
 
-# %% ../../nbs/source/methods/03_learner.ipynb #d43e9956
+# %% ../../nbs/source/methods/03_learner.ipynb #2736caa8
 from collections.abc import Iterable
 from typing import Any
 
@@ -16,7 +16,7 @@ import fastai.callback.schedule  # noqa: F401
 import numpy as np
 import pandas as pd
 import torch
-from fastai.callback.core import Callback
+from fastai.callback.core import Callback, event
 from fastai.learner import AvgSmoothLoss, Learner
 from fastai.losses import CrossEntropyLossFlat
 from fastai.metrics import accuracy
@@ -108,9 +108,21 @@ class LossOnDevice(Callback):
 
     after_cancel_fit = after_train
 
-# %% ../../nbs/source/methods/03_learner.ipynb #0ed9e67b
+# %% ../../nbs/source/methods/03_learner.ipynb #e8af42ab
+def _listens(callback: Callback, name: str) -> bool:
+    hears_all = type(callback).__call__ not in (Callback.__call__, PlainErrors.__call__)
+    return hears_all or name == "after_fit" or hasattr(type(callback), name) or name in vars(callback)
+
+
 class NLILearner(Learner):
     "A `Learner` that can hand over its model as a predictor."
+
+    def __call__(self, event_name: Any) -> None:
+        if not isinstance(event_name, str) or not hasattr(event, event_name):
+            return super().__call__(event_name)
+        for callback in sorted(self.cbs.items, key=lambda callback: callback.order):
+            if _listens(callback, event_name):
+                callback(event_name)
 
     def to_predictor(self) -> NeuralPredictor:
         "The model as it is now, with the same weights and not a copy. Its `save` writes a model folder."
