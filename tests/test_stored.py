@@ -6,7 +6,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from debias_nli import load_predictor, load_run, run
+from debias_nli import load_predictor, load_run, load_study, run, run_study
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -27,3 +27,17 @@ def test_the_same_command_still_recognises_its_run(tmp_path):
     options = {"dim": 8, "epochs": 1, "train_rows": 300, "probe_rows": 50, "adversaries": 2}
     result = run(methods="baseline,adversarial,poe+subtract", out=folder, **options)
     assert result.record["environment"]["versions"]["debias_nli"] == "0.1.0"
+
+
+def test_a_study_opens_and_its_runs_keep_their_keys(tmp_path):
+    stored = load_study(FIXTURES / "study-0.2.0")
+    (key,) = stored.runs.index
+    assert "1 run," in stored._repr_html_()
+    assert stored.predictions(key)["demo/right"].mean() == pytest.approx(stored.runs["test"][key])
+    grid = {
+        "methods": "adversarial+poe",
+        "options": {"train_rows": 300, "epochs": 1, "probe_rows": 0},
+        "grid": {"dim": 8},
+    }
+    plan = run_study(grid, FIXTURES / "study-0.2.0", store=tmp_path, dry_run=True)
+    assert plan.runs["done"].tolist() == [True]

@@ -120,12 +120,13 @@ def _plain_findings(result: StudyResult) -> Findings:
         found.warn(seeds_warning(tests["seeds"].max(), tests["figure"].value_counts().max()))
     return found
 
-# %% ../../nbs/source/studies/08_study_result.ipynb #87718674
+# %% ../../nbs/source/studies/08_study_result.ipynb #5893a418
 def _scale_sentence(result: StudyResult) -> str:
     rows = sorted(figure_of(result.results, "rows", "train").unique())
     size = f"{rows[0]:,.0f}" + (f" to {rows[-1]:,.0f}" if len(rows) > 1 else "")
     scale = f" at the {result.record['scale']} scale" if result.record["scale"] else ""
-    return f"{len(result.runs):,} runs{scale}, each trained on {size} pairs of {result.results['dataset'].iloc[0]}."
+    count = f"{len(result.runs):,} runs{scale}, each" if len(result.runs) > 1 else f"1 run{scale},"
+    return f"{count} trained on {size} pairs of {result.results['dataset'].iloc[0]}."
 
 
 def _warnings(result: StudyResult) -> list[str]:
