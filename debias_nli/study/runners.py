@@ -67,7 +67,7 @@ def _new_worker(threads: int) -> Any:
 def _methods_of(job: Job) -> dict[str, Any]:
     return {part: METHODS[part] for part in job.point.parts}
 
-# %% ../../nbs/source/studies/05_runners.ipynb #92b7f123
+# %% ../../nbs/source/studies/05_runners.ipynb #5e13a069
 def run_on_workers(work: Work, scratch: Path, device: torch.device, keep_weights: bool, workers: int) -> Finished:
     "Do the jobs on `workers` local processes."
     places = share_out(workers, device, loky.cpu_count(), torch.cuda.device_count())
@@ -85,6 +85,7 @@ def run_on_workers(work: Work, scratch: Path, device: torch.device, keep_weights
             return True
         return False
 
+    busy = workers
     try:
         busy = sum(map(start, range(workers)))
         while busy:
@@ -97,7 +98,7 @@ def run_on_workers(work: Work, scratch: Path, device: torch.device, keep_weights
             busy -= not start(slot)
     finally:
         for pool in pools.values():
-            pool.shutdown(kill_workers=True)
+            pool.shutdown(kill_workers=busy > 0)
 
 # %% ../../nbs/source/studies/05_runners.ipynb #351d34cc
 def _perform_remotely(version: str, job: Job, materials: Materials, *arguments: Any) -> Outcome:

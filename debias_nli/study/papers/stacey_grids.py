@@ -15,7 +15,7 @@ from ...data.labels import THREE_WAY
 from ...data.synthetic import demo_corpus
 from ..grid import Study
 
-# %% ../../../nbs/source/studies/21_stacey_grids.ipynb #e7f4f793
+# %% ../../../nbs/source/studies/21_stacey_grids.ipynb #edf77c34
 @dataclass(frozen=True)
 class StaceyScale:
     "How far the first paper's experiments are taken."
@@ -44,6 +44,7 @@ def stacey_scale(scale: str) -> StaceyScale:
         candidates, keys = ((0.1, 0.5, 0.9), (0.4, 0.7, 1.0)), real | {"options": {"recipe": "stacey"}}
         return StaceyScale((256, 512, 1024, 2048), (1, 5, 10, 20), strengths, candidates, 10, 3, 20, keys)
     cut: dict[str, Any] = {"recipe": "stacey", "batching": "sorted", "probe_head": "linear"}
+    cut |= {"optimizer": "adamw", "schedule": "one-cycle", "learning_rate": 3e-3}
     if scale == "cpu":
         cut |= {"vectors": "google-bert/bert-base-uncased", "train_rows": 100_000, "epochs": 3, "precision": "auto"}
         keys = real | {"eval_rows": 2000, "options": cut | {"probe_rows": 30_000, "adversarial.width": 128}}
@@ -51,7 +52,7 @@ def stacey_scale(scale: str) -> StaceyScale:
             (64, 128, 256), (1, 5, 10, 20), (0.1, 0.5, 0.9, 0.99), ((0.2, 0.5), (0.5, 1.0)), 5, 3, 0, keys
         )
     cut |= {"vectors": "learned", "epochs": 2, "head": "linear", "adversarial.width": 8}
-    cut |= {"optimizer": "adamw", "learning_rate": 0.03}
+    cut |= {"learning_rate": 0.05}
     keys = {"data": demo_corpus(200, 60), "eval": _smoke_sets(), "options": cut}
     return StaceyScale((4, 8), (1, 5), (0.5, 0.9), ((0.5,), (0.5, 1.0)), 2, 1, 0, keys)
 
