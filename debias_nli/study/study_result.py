@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['StudyResult', 'load_study']
 
-# %% ../../nbs/source/studies/08_study_result.ipynb #a363d2d1
+# %% ../../nbs/source/studies/08_study_result.ipynb #4aef887d
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -16,12 +16,13 @@ import pandas as pd
 from safetensors.numpy import load_file
 
 from ..files import csv_text, read_json, write_text
+from ..measure.analysis import p_text
 from ..measure.statistics import paired_test, seeds_warning
 from ..messages import InputError
 from ..pages import Page
 from .comparisons import against_baseline, by_run, grid_figure, means_table, setting_names, setting_text
 from .papers.catalogue import EXPERIMENTS
-from .papers.claims import Findings, p_text
+from .papers.claims import Findings
 from .study_folder import STUDY_FORMAT
 from .summary import figure_of
 

@@ -5,16 +5,17 @@
 # %% auto #0
 __all__ = ['TESTS', 'adversarial_runs', 'tested', 'table1', 'figure1', 'figure2', 'table2', 'weighting', 'table3']
 
-# %% ../../../nbs/source/studies/22_stacey_bias.ipynb #3f190577
+# %% ../../../nbs/source/studies/22_stacey_bias.ipynb #91346221
 from typing import Any
 
 import pandas as pd
 import seaborn as sns
 
 from ...figures import reference_line, themed
+from ...measure.analysis import p_text
 from ...measure.statistics import bonferroni, bootstrap_test, mann_whitney, seeds_warning
 from ..comparisons import draw_means, means_table
-from .claims import Claim, Findings, costs_little, moves, p_text, pick, verdict
+from .claims import Claim, Findings, costs_little, moves, pick, verdict
 from ..summary import PROBES, figure_of
 
 # %% ../../../nbs/source/studies/22_stacey_bias.ipynb #92fa8b77

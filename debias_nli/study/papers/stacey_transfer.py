@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['hard', 'table4', 'rank_correlation', 'transfer']
 
-# %% ../../../nbs/source/studies/23_stacey_transfer.ipynb #127c5a21
+# %% ../../../nbs/source/studies/23_stacey_transfer.ipynb #aa301d69
 from functools import partial
 from typing import Any
 
@@ -16,9 +16,10 @@ from scipy import stats
 
 from ...data.corpora import OUT_OF_DOMAIN
 from ...figures import method_colours, reference_line, themed
+from ...measure.analysis import p_text
 from ...measure.statistics import seeds_warning
 from ..comparisons import draw_means, interval, means_table
-from .claims import Claim, Findings, moves, p_text, pick, robustness, verdict
+from .claims import Claim, Findings, moves, pick, robustness, verdict
 from .stacey_bias import TESTS, adversarial_runs, tested
 from ..summary import PROBES, figure_of
 
