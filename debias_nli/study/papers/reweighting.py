@@ -51,7 +51,8 @@ def reweighting_study(scale: str, sweep: bool = False) -> Study:
     seeds, powers = 5, [0.5, 1.0, 1.5, 2.0, 3.0]
     small = {"accumulate": 1, "batching": "sorted", "precision": "auto"}
     if scale == "cpu":
-        options |= small | {"model": "google/bert_uncased_L-2_H-128_A-2", "train_rows": 50_000, "learning_rate": 5e-4}
+        options |= small | {"model": "google/bert_uncased_L-2_H-128_A-2", "train_rows": 25_000, "learning_rate": 5e-4}
+        powers = [0.5, 1.5, 3.0]
     elif scale == "smoke":
         options |= small | {"model": _tiny_model(), "learning_rate": 1e-2, "batch_size": 32, "precision": "fp32"}
         data, seeds, powers = demo_corpus(600, 60), 2, [1.5, 3.0]

@@ -46,11 +46,9 @@ def stacey_scale(scale: str) -> StaceyScale:
     cut: dict[str, Any] = {"recipe": "stacey", "batching": "sorted", "probe_head": "linear"}
     cut |= {"optimizer": "adamw", "schedule": "one-cycle", "learning_rate": 3e-3}
     if scale == "cpu":
-        cut |= {"vectors": "google-bert/bert-base-uncased", "train_rows": 100_000, "epochs": 3, "precision": "auto"}
-        keys = real | {"eval_rows": 2000, "options": cut | {"probe_rows": 30_000, "adversarial.width": 128}}
-        return StaceyScale(
-            (64, 128, 256), (1, 5, 10, 20), (0.1, 0.5, 0.9, 0.99), ((0.2, 0.5), (0.5, 1.0)), 5, 3, 0, keys
-        )
+        cut |= {"vectors": "google-bert/bert-base-uncased", "train_rows": 100_000, "epochs": 1, "precision": "auto"}
+        keys = real | {"eval_rows": 1000, "options": cut | {"probe_rows": 20_000, "adversarial.width": 128}}
+        return StaceyScale((32, 64, 128), (1, 5, 10, 20), (0.1, 0.5, 0.9), ((0.2, 0.5), (0.5, 1.0)), 5, 2, 0, keys)
     cut |= {"vectors": "learned", "epochs": 2, "head": "linear", "adversarial.width": 8}
     cut |= {"learning_rate": 0.05}
     keys = {"data": demo_corpus(200, 60), "eval": _smoke_sets(), "options": cut}
