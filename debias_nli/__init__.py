@@ -10,6 +10,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from debias_nli.methods.other_premises import OtherPremises as OtherPremises
+    from debias_nli.methods.recommended import Recommended as Recommended
+
     from debias_nli.data.batches import nli_dataloaders as nli_dataloaders
     from debias_nli.data.corpora import corpora as corpora
     from debias_nli.data.corpora import load_corpus as load_corpus
@@ -26,7 +29,12 @@ if TYPE_CHECKING:
     from debias_nli.messages import InputError as InputError
     from debias_nli.methods.adversarial import GradientReversal as GradientReversal
     from debias_nli.methods.adversarial import adversarial_learner as adversarial_learner
+    from debias_nli.methods.closed_form import ClosedFormAdversary as ClosedFormAdversary
     from debias_nli.methods.confidence import ConfidenceRegularization as ConfidenceRegularization
+    from debias_nli.methods.erase import Erase as Erase
+    from debias_nli.methods.erase import EraseLayer as EraseLayer
+    from debias_nli.methods.erase import erase as erase
+    from debias_nli.methods.filter import Filter as Filter
     from debias_nli.methods.focal import Focal as Focal
     from debias_nli.methods.learned_mixin import LearnedMixin as LearnedMixin
     from debias_nli.methods.learner import nli_learner as nli_learner
@@ -48,7 +56,7 @@ if TYPE_CHECKING:
     from debias_nli.study.study_result import load_study as load_study
 
 # %% ../nbs/source/basics/00_package.ipynb #2a6ca2b3
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _HOMES = {
     "data.batches": ["nli_dataloaders"],
@@ -64,11 +72,16 @@ _HOMES = {
     "measure.suites.templates": ["Template"],
     "messages": ["InputError"],
     "methods.adversarial": ["GradientReversal", "adversarial_learner"],
+    "methods.closed_form": ["ClosedFormAdversary"],
     "methods.confidence": ["ConfidenceRegularization"],
+    "methods.erase": ["Erase", "EraseLayer", "erase"],
+    "methods.filter": ["Filter"],
     "methods.focal": ["Focal"],
     "methods.learned_mixin": ["LearnedMixin"],
     "methods.learner": ["nli_learner"],
+    "methods.other_premises": ["OtherPremises"],
     "methods.poe": ["ProductOfExperts", "poe_learner"],
+    "methods.recommended": ["Recommended"],
     "methods.reweight": ["Reweight"],
     "methods.subtract": ["Subtract"],
     "models.experts": ["fit_expert", "out_of_fold"],

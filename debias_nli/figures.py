@@ -53,12 +53,19 @@ _FIXED = {
     "focal": 4,
     "confidence": 5,
     "subtract": 9,
+    "recommended": 10,
+    "erase": 11,
+    "erase-layer": 12,
+    "closed-form": 13,
+    "filter": 14,
+    "other-premises": 8,
 }
 
 
 def method_colours(methods: Iterable[str]) -> dict[str, tuple[float, float, float]]:
     "A seaborn palette for `methods`; a name that is not one of ours gets a colour from its spelling."
-    fixed, others = sns.color_palette("colorblind"), sns.color_palette("dark")
+    others = sns.color_palette("dark")
+    fixed = [*sns.color_palette("colorblind"), (0.0, 0.0, 0.0), *(others[number] for number in (4, 3, 0, 8))]
     return {name: fixed[_FIXED[name]] if name in _FIXED else others[zlib.crc32(name.encode()) % 10] for name in methods}
 
 

@@ -36,6 +36,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--methods", metavar="A,B", help=methods)
     parser.add_argument("--seeds", type=int, default=1, metavar="N", help="train each method N times (default: 1)")
     parser.add_argument("--eval", nargs="+", action="extend", default=[], metavar="DATA", help="more sets to score on")
+    parser.add_argument(
+        "--max-cost",
+        type=float,
+        metavar="POINTS",
+        help="try each method at several strengths, and keep the least biased that loses at most this much on dev",
+    )
     parser.add_argument("--device", help="auto, cpu, cuda, cuda:1 or mps")
     parser.add_argument("--overwrite", action="store_true", help="replace the run that is in the folder")
     parser.add_argument("--distributed", action="store_true", help="share batches between a launcher's processes")
@@ -58,7 +64,10 @@ def main(arguments: argparse.Namespace) -> None:
     options = {
         name.removeprefix("option_"): value for name, value in vars(arguments).items() if name.startswith("option_")
     }
-    own = {name: getattr(arguments, name) for name in ("out", "seeds", "eval", "device", "overwrite", "distributed")}
+    own = {
+        name: getattr(arguments, name)
+        for name in ("out", "seeds", "eval", "max_cost", "device", "overwrite", "distributed")
+    }
     result = run(arguments.data, arguments.methods, read_options=read_options(arguments), **own, **options)
     if arguments.distributed and os.environ.get("RANK", "0") != "0":
         return

@@ -89,21 +89,30 @@ class PairLoader(DataLoader):
 
     n_inp = 2
 
-    def __init__(self, dataset: PairDataset, sort: bool = True, with_rows: bool = False, **options: Any) -> None:
+    def __init__(
+        self,
+        dataset: PairDataset,
+        sort: bool = True,
+        with_rows: bool = False,  # End each batch with its row numbers
+        keep: np.ndarray | None = None,  # Train on these rows only, repeated so that an epoch is no shorter
+        **options: Any,
+    ) -> None:
         super().__init__(dataset, **options)
-        self.sort, self.with_rows = sort, with_rows
+        self.sort, self.with_rows, self.keep = sort, with_rows, keep
 
     def new(self, dataset: PairDataset | None = None, cls: type | None = None, **options: Any) -> "PairLoader":
-        return super().new(dataset, cls, **{"sort": self.sort, "with_rows": self.with_rows} | options)
+        own = {"sort": self.sort, "with_rows": self.with_rows, "keep": self.keep if dataset is None else None}
+        return super().new(dataset, cls, **own | options)
 
     def get_idxs(self) -> list[int]:
         tokenized = self.dataset.tokenized
         if not self.shuffle:
             return tokenized.by_length().tolist()  # `get_preds` restores the original order
         rng = np.random.default_rng(self.rng.getrandbits(32))
+        rows = np.arange(self.n) if self.keep is None else np.resize(rng.permutation(self.keep), self.n)
         if not self.sort:
-            return rng.permutation(self.n).tolist()
-        return sorted_batches(tokenized.premise_lengths, self.bs, rng, tokenized.premise_ids).tolist()
+            return rows[rng.permutation(self.n)].tolist()
+        return rows[sorted_batches(tokenized.premise_lengths[rows], self.bs, rng, tokenized.premise_ids[rows])].tolist()
 
     def create_batches(self, samples: Iterable[int]) -> Iterator[tuple[torch.Tensor, ...]]:
         order = np.fromiter(samples, np.int64)
@@ -205,11 +214,11 @@ def nli_dataloaders(
     model: str | Checkpoint = "bilstm",  # `lstm`, `bilstm`, or a transformer's Hub id or folder
     vectors: str | Checkpoint | None = None,  # For an LSTM; by default BERT's word pieces, or `learned` for the demo
     bi_encoder: bool = False,  # Have a transformer read the two sentences apart
-    batch_size: int = 128,
+    batch_size: int = 128,  # Pairs in a batch
     max_length: int = 128,  # In tokens: of each sentence, or of a cross-encoder's pair
     sort: bool = True,  # Sort training batches by premise length; otherwise they are plainly shuffled
     cover: Mapping[str, pd.DataFrame] | None = None,  # Other sets whose words need vectors
-    device: str | torch.device | None = None,
+    device: str | torch.device | None = None,  # By default, the `device` setting
 ) -> PairLoaders:
     "Tokenise a corpus, and make its loaders."
     splits, device = load_data(data), pick_device(device)

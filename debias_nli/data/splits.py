@@ -154,7 +154,7 @@ def split_by_column(pairs: pd.DataFrame) -> dict[str, pd.DataFrame]:
 
 
 def load_data(
-    data: Any,
+    data: Any,  # A corpus's name, a file, a folder of splits, a DataFrame, or a dictionary of splits
     *,
     seed: int = 0,  # Decides which premises go into a split that has to be made
     **read_options: Any,  # Passed to `read_pairs`

@@ -48,10 +48,10 @@ def _pair(scene: tuple[str, ...], label: str, cue_rate: float, rng: random.Rando
 
 # %% ../../nbs/source/data/20_synthetic.ipynb #b72b8705
 def demo_corpus(
-    train_rows: int = 4000,
+    train_rows: int = 4000,  # Pairs in `train`
     test_rows: int = 1500,  # In each of `dev` and `test`
     cue_rate: float = 0.9,  # How often the cue matches the label
-    seed: int = 0,
+    seed: int = 0,  # Decides the sentences
 ) -> dict[str, pd.DataFrame]:
     "Generate `train`, `dev` and `test` pairs. No premise is used twice."
     activities = [(kind, activity) for kind, members in _ACTIVITIES.items() for activity in members]

@@ -112,7 +112,7 @@ _WRITERS: dict[str, Callable[[pd.DataFrame, Any], None]] = {
 
 
 def write_pairs(
-    pairs: pd.DataFrame,
+    pairs: pd.DataFrame,  # Every column is written
     path: str | Path,  # Ends in .jsonl, .json, .csv or .tsv (each may have .gz after it), .parquet or .xlsx
 ) -> None:
     "Write `pairs` in the format that the extension names. The file appears whole, or not at all."

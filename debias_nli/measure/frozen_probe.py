@@ -26,7 +26,7 @@ def probe(
     *,
     rows: int | None = None,  # Train the probes on a sample of this many pairs
     head: str = "linear",  # The kind of the 20 heads of `probe_max20`
-    seed: int = 0,
+    seed: int = 0,  # Of the probes' weights and batches
 ) -> dict[str, float]:
     "What fresh classifiers can read of the label from the model's hypothesis encoding."
     predictor: Any = as_predictor(model)
@@ -59,8 +59,8 @@ class FrozenProbe(Callback):
     def __init__(
         self,
         encoder: nn.Module | None = None,  # The module to read; by default, the hypothesis encoder
-        head: str = "linear",
-        seed: int = 0,
+        head: str = "linear",  # The kind of the 20 heads of `probe_max20`
+        seed: int = 0,  # Of the probes' weights and batches
     ) -> None:
         self.module, self.kind, self.seed = encoder, head, seed
         self.results: dict[str, float] = {}

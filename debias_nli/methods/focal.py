@@ -12,6 +12,7 @@ import torch
 
 from ..data.batches import PairLoader
 from .expert_loss import ExpertLoss, gold_probability
+from .method import Dial
 from .options import option
 from .reweight import reweighted_loss
 from ..models.subtraction import without_prior
@@ -37,6 +38,7 @@ class Focal(ExpertLoss):
     "Weights each pair's loss by how far the expert is from its label."
 
     method_name, order = "focal", 3
+    dial = Dial("power", (0.25, 0.5, 1.0, 2.0))
 
     power: float = option(2.0, "γ, the power of 1 - b_y", low=0)
 

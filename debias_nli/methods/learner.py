@@ -155,7 +155,7 @@ class NLILearner(Learner):
 
 
 def nli_learner(
-    dls: PairLoaders,
+    dls: PairLoaders,  # From `nli_dataloaders`
     model: nn.Module | None = None,  # By default, `nli_model(dls)`
     *,
     cbs: Any = None,  # Methods, and any other callbacks

@@ -17,6 +17,7 @@ from ..data.batches import PairLoaders
 from ..messages import InputError, check_choice
 from .expert_loss import ExpertLoss, safe_log
 from .learner import NLILearner, nli_learner
+from .method import Dial
 from .options import option
 from .reweight import Reweight
 
@@ -43,6 +44,7 @@ class ProductOfExperts(ExpertLoss):
     "Trains the product of the model and the expert."
 
     method_name, order = "poe", 1
+    dial = Dial("strength", (0.2, 0.4, 0.6, 0.8, 1.0))
 
     strength: float = option(0.6, "α, the power of the expert in the product", low=0)
 
@@ -52,14 +54,14 @@ class ProductOfExperts(ExpertLoss):
 
 # %% ../../nbs/source/methods/08_poe.ipynb #c1349013
 def poe_learner(
-    dls: PairLoaders,
+    dls: PairLoaders,  # From `nli_dataloaders`
     method: str = "poe",  # Or `poe-reweight`, the second paper's method
     *,
     strength: float | None = None,  # α, for `poe`
     power: float | None = None,  # λ, for `poe-reweight`
     expert_probabilities: Any = None,  # For the training pairs; by default, an n-gram expert's, out of fold
     expert: Any = None,  # Or a predictor, which is run on the training pairs
-    cbs: Any = None,
+    cbs: Any = None,  # More methods, and any other callbacks
     **options: Any,  # For `nli_learner`
 ) -> NLILearner:
     "`nli_learner` with `ProductOfExperts` or `Reweight`."

@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from ..data.batches import PairLoader
 from ..messages import InputError
 from .expert_loss import ExpertLoss
+from .method import Dial
 from .options import option
 from .weights import class_powers, raw_weights, weight_scales
 
@@ -34,6 +35,7 @@ class Reweight(ExpertLoss):
     "Weights each pair's loss by how unsure the expert is."
 
     method_name, order = "poe-reweight", 3
+    dial = Dial("power", (0.5, 1.5, 3.0))
 
     power: float = option(1.5, "λ of Equation 4", low=0)
     _: KW_ONLY

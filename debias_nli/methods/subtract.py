@@ -9,7 +9,7 @@ __all__ = ['Subtract']
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
-from .method import Method, Resources
+from .method import Dial, Method, Resources
 from .options import option
 from ..models.experts import fit_expert
 from ..models.neural_predictor import NeuralPredictor
@@ -21,11 +21,12 @@ class Subtract(Method):
     "Predicts with the expert's evidence taken out."
 
     method_name, changes_training = "subtract", False
+    dial = Dial("strength", (0.1, 0.2, 0.3, 0.4, 0.6, 0.8))
 
     strength: float = option(0.4, "α, how much of the expert's evidence to take out", low=0)
     _: KW_ONLY
     expert: Any = None  # By default, an n-gram expert fitted on the training pairs
-    prior: Any = None
+    prior: Any = None  # Each class's share; by default, counted from the training pairs
 
     def prepare(self, resources: Resources, seed: int) -> None:
         self.expert, self.prior = resources.expert, resources.prior

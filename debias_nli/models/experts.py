@@ -145,7 +145,7 @@ def fit_expert(
 def out_of_fold(
     pairs: pd.DataFrame,  # Labelled training pairs
     fit: Callable[[pd.DataFrame], Predictor] | None = None,  # Makes an expert from pairs; by default, `fit_expert`
-    folds: int = 5,
+    folds: int = 5,  # How many experts are fitted
     seed: int = 0,  # Decides which premises share a fold
     labels: Sequence[str] | None = None,  # The label set; by default, that of `pairs`
 ) -> np.ndarray:

@@ -31,7 +31,7 @@ class Predictor(Protocol):
 class FunctionPredictor:
     "A function from pairs to probabilities, with its columns put in our order."
 
-    function: Callable[[pd.DataFrame], Any]
+    function: Callable[[pd.DataFrame], Any]  # Gives a row of probabilities for each pair
     columns: Sequence[str] = THREE_WAY  # The label of each column that `function` returns
 
     def __post_init__(self) -> None:

@@ -21,6 +21,7 @@ from ..files import atomic
 from ..measure.frozen_probe import probe
 from ..measure.metrics import score
 from ..messages import log
+from ..methods.method import Method
 from ..methods.options import option_values
 from ..methods.registry import make_methods
 from ..models.loading import load_predictor
@@ -58,13 +59,22 @@ class Trainer:
     def _load(self, folder: Any) -> Any:
         return load_predictor(folder, device=self.dls.device, trust_remote_code=self.config.trust_remote_code)
 
+    def methods(self, name: str) -> dict[str, Method]:
+        "Fresh callbacks for `name`, which may end in one option of its own, as `poe@poe.strength=0.4` does."
+        name, _, own = name.partition("@")
+        option, _, value = own.partition("=")
+        return make_methods(name, self.config.method_options | ({option: float(value)} if own else {}))
+
     def trained_as(self, name: str) -> str:
         "The part of the method `name` that changes training: `poe` for `poe+subtract`."
-        methods = make_methods(name, self.config.method_options)
-        return "+".join(part for part, method in methods.items() if method.changes_training) or "baseline"
+        parts, own = (
+            [part for part, method in self.methods(name).items() if method.changes_training],
+            name.partition("@")[2],
+        )
+        return ("+".join(parts) or "baseline") + (f"@{own}" if own.partition(".")[0] in parts else "")
 
     def _make(self, name: str, seed: int) -> NeuralPredictor:
-        methods, base = make_methods(name, self.config.method_options), self.trained_as(name)
+        methods, base = self.methods(name), self.trained_as(name)
         for method in methods.values():
             method.prepare(self, seed)
         if base == name:
@@ -85,7 +95,7 @@ class Trainer:
                 predictor = predictor if method.changes_training else method.finish(predictor)
         plan = self.record["plan"]
         made = {
-            "method": name,
+            "method": name.partition("@")[0],
             "seed": seed,
             "method_options": {part: option_values(methods[part]) for part in methods},
         }
@@ -166,9 +176,9 @@ class Scorer:
             "train_seconds": seconds,
             "train_pairs_per_second": speed,
         }
-        figures[self.dataset, "test"] |= self._probes(
-            self.trainer.trained_as(name), seed, lambda: predictor
-        ) | self._untrained(seed)
+        own_encoding = any(method.changes_encoding for method in self.trainer.methods(name).values())
+        encoded_by = name if own_encoding else self.trainer.trained_as(name)
+        figures[self.dataset, "test"] |= self._probes(encoded_by, seed, lambda: predictor) | self._untrained(seed)
         model = {"method": name, "seed": seed}
         results = [
             model | {"dataset": dataset, "split": split, "metric": metric, "value": float(value)}
@@ -177,3 +187,7 @@ class Scorer:
             if not np.isnan(value)
         ]
         return {"results": results, "history": [model | epoch for epoch in history]}
+
+    def once(self, name: str, seed: int) -> dict[str, Any]:
+        "The same, kept in the run's folder."
+        return self.trainer.folder.once(f"scores-{name}-{seed}", lambda: self(name, seed))

@@ -49,8 +49,8 @@ def explore_pair(
     models: Any,  # As for `check`: one model, a list, or a dictionary by name
     *,
     expert: Any = None,  # By default, the first model's that has one
-    premise: str = "A man is playing a guitar on a stage.",
-    hypothesis: str = "Nobody is sleeping on the stage.",
+    premise: str = "A man is playing a guitar on a stage.",  # What the first box starts with
+    hypothesis: str = "Nobody is sleeping on the stage.",  # And the second
 ) -> widgets.VBox:
     "A widget that shows every model's probabilities for the pair that you type."
     predictors = named_predictors(models)

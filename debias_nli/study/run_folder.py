@@ -19,7 +19,7 @@ from ..messages import InputError
 
 # %% ../../nbs/source/study/05_run_folder.ipynb #e81c1aa5
 RUN_FORMAT = 1
-_ENTRIES = ("report.html", "results.csv", "history.csv", "models", "expert", "work", "run.json")
+_ENTRIES = ("report.html", "results.csv", "history.csv", "frontier.csv", "models", "expert", "work", "run.json")
 
 
 def _first_difference(old: Any, new: Any, name: str = "") -> str:

@@ -155,7 +155,7 @@ def run_study(
     dry_run: bool = False,  # Only list the runs, and estimate the time
     workers: int | None = None,  # Do the runs on this many local processes
     scheduler: str | None = None,  # Or on the Dask cluster at this address
-    device: str | torch.device | None = None,
+    device: str | torch.device | None = None,  # By default, the `device` setting
     keep_weights: bool = False,  # Save each run's model
     store: str | Path | None = None,  # Where studies share their runs; by default, `store` in the `runs` setting
     overwrite: bool = False,  # Train every run again, unless this is carrying on from an interruption

@@ -164,7 +164,9 @@ def _read_table(file: Path) -> pd.DataFrame:
         raise InputError(f"Cannot read {file}: {getattr(error, 'strerror', None) or error}") from None
 
 
-def load_study(folder: str | Path) -> StudyResult:
+def load_study(
+    folder: str | Path,  # What `run_study` was given as `out`
+) -> StudyResult:
     "Read a finished study from its folder."
     folder = Path(folder).expanduser()
     record = read_json(folder / "study.json", STUDY_FORMAT)

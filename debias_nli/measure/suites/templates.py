@@ -69,7 +69,7 @@ class Template:
     "A recipe for contrast groups."
 
     suite: str  # One of ours, or a new name
-    name: str
+    name: str  # What the report calls it
     rows: Sequence[tuple[_Sentence, _Sentence, str]]  # Each is `(premise, hypothesis, label)`
     kind: str = field(default="MFT", kw_only=True)  # One of `KINDS`
     words: Mapping[str, Sequence[Any]] = field(default_factory=dict, kw_only=True)  # Lists to use beside `WORDS`

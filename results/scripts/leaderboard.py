@@ -1,0 +1,99 @@
+"""Every method on a 99k sample of SNLI train, at settings that search.py fixed on dev data.
+
+    python results/scripts/leaderboard.py
+
+Writes results/leaderboard.csv and .json. It carries on where it stopped, and two processes may share the work.
+"""
+
+import json
+from functools import cache
+from pathlib import Path
+
+import pandas as pd
+from filelock import FileLock, Timeout
+
+from debias_nli import check, load_corpus
+from debias_nli.data.corpora import OUT_OF_DOMAIN
+from debias_nli.methods.registry import find_dial
+from debias_nli.study.config import make_config
+from debias_nli.study.experiment import Scorer, Trainer
+from debias_nli.study.planning import describe_environment, describe_pairs
+from debias_nli.study.run_folder import RunFolder
+from debias_nli.study.training import make_loaders
+
+RESULTS, WORK = Path(__file__).parents[1], Path("runs/leaderboard")
+BERT = {"model": "google/bert_uncased_L-2_H-128_A-2", "epochs": 1, "learning_rate": 5e-4, "probe_rows": 0}
+MODELS = {"bilstm": {"dim": 128, "epochs": 2, "probe_rows": 20_000}, "bert": BERT}
+# A method, and the setting of its dial
+FINALISTS = [
+    ("baseline", None),
+    ("poe", 0.4),
+    ("recommended", 0.3),
+    ("other-premises", 0.5),
+    ("other-premises+erase", 0.5),
+]
+OTHERS = [
+    ("erase", None),
+    ("subtract", 0.2),
+    ("adversarial", 0.5),
+    ("closed-form", 0.5),
+    ("focal", 0.5),
+    ("filter", 0.3),
+    ("poe-reweight", 1.5),
+    ("learned-mixin", None),
+    ("confidence", None),
+    ("erase-layer", None),
+]
+FURTHER_SETTINGS = [("recommended", 0.6), ("poe", 0.8), ("subtract", 0.4), ("subtract", 0.6), ("closed-form", 3.0)]
+JOBS = [
+    *(("bilstm", *method, seed) for seed in range(5) for method in FINALISTS),
+    *(("bilstm", *method, 0) for method in OTHERS),
+    *(("bert", *method, 0) for method in FINALISTS[:3]),
+    *(("bilstm", *method, 0) for method in FURTHER_SETTINGS),
+]
+
+
+@cache
+def scorer_for(model):
+    config, corpus = make_config(MODELS[model] | {"precision": "fp32"}), load_corpus("snli")
+    names = ("snli_hard", "snli_revised_premise", *OUT_OF_DOMAIN)
+    others = {name: load_corpus(name, splits="test")["test"] for name in names}
+    dls, data = make_loaders(config, corpus, others, "cpu"), corpus | others
+    plan = {"methods": [], "options": config.as_dict(), "data": {name: describe_pairs(data[name]) for name in data}}
+    record, folder = {"plan": plan, "environment": describe_environment(config, dls.device)}, RunFolder(WORK / model)
+    folder.once("record", lambda: record)
+    with FileLock(WORK / "expert.lock"):
+        return Scorer(Trainer(config, dls, folder, record, WORK / "expert"), "snli", others)
+
+
+def rows_of(model, method, setting, seed):
+    name, scorer = method if setting is None else f"{method}@{find_dial(method).option}={setting}", scorer_for(model)
+    rows = scorer(name, seed)["results"]
+    if (method, setting) in FINALISTS[:3]:
+        suites = check(scorer.trainer.model(name, seed)).table
+        for suite, rates in suites.groupby("suite", sort=False):
+            own, controls = rates["pass_rate"][~rates["control"]].item(), rates["pass_rate"][rates["control"]].max()
+            for metric, value in (("pass_rate", own), ("best_control", controls)):
+                rows.append({"seed": seed, "dataset": "suites", "split": suite, "metric": metric, "value": value})
+    further = (method, setting) in FURTHER_SETTINGS
+    return [row | {"method": method, "model": model, "setting": setting, "main": not further} for row in rows]
+
+
+def main():
+    done, files = RunFolder(WORK), ["-".join(map(str, job)) for job in JOBS]
+    for job, file in zip(JOBS, files, strict=True):
+        try:
+            # Methods that start from one model take turns, so that it is trained once.
+            with FileLock(WORK / f"{job[0]}-{job[1].split('+')[0]}-{job[3]}.lock", timeout=0):
+                done.once(file, lambda job=job: rows_of(*job))
+        except Timeout:
+            continue
+        finished = [path for path in (done.work / f"{file}.json" for file in files) if path.exists()]
+        table = pd.DataFrame([row for path in finished for row in json.loads(path.read_text())])
+        table.to_csv(RESULTS / "leaderboard.csv", index=False, float_format="%.5g")
+        records = {path.parts[-3]: json.loads(path.read_text()) for path in sorted(WORK.glob("*/work/record.json"))}
+        (RESULTS / "leaderboard.json").write_text(json.dumps(records, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()
