@@ -45,7 +45,8 @@ def test_dead_units_repeated_units_and_a_missing_class_are_harmless():
     encodings = torch.cat([live, live[:, :1], torch.ones(600, 1)], dim=1)
     erased = Eraser.from_moments(moments(encodings, targets, 3), 3)(encodings)
     assert (erased[0::2].mean(dim=0) - erased[1::2].mean(dim=0)).abs().max() < 1e-4
-    assert (erased - encodings).abs().max() < 2
+    alone = Eraser.from_moments(moments(live, targets, 2), 2)(live)
+    assert erased[:, :4].numpy() == pytest.approx(alone.numpy(), abs=1e-3)
 
 
 @pytest.mark.parametrize("method", [Erase, EraseLayer])

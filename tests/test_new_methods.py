@@ -6,7 +6,16 @@ import pytest
 import torch
 from fastai.callback.core import Callback
 
-from debias_nli import ClosedFormAdversary, Filter, OtherPremises, nli_dataloaders, run
+from debias_nli import (
+    ClosedFormAdversary,
+    EraseLayer,
+    Filter,
+    InputError,
+    OtherPremises,
+    nli_dataloaders,
+    nli_learner,
+    run,
+)
 from debias_nli.methods.filter import keep_by_expert, keep_by_z_scores
 from debias_nli.methods.registry import make_methods
 from debias_nli.study import epochs
@@ -14,6 +23,13 @@ from debias_nli.study.config import make_config
 from debias_nli.study.training import make_learner, train_model
 
 SMALL = {"vectors": "learned", "dim": 16, "head": "linear", "epochs": 2, "batch_size": 64, "precision": "fp32"}
+
+
+def watching(function):
+    "A callback that sees each step's finished loss."
+    callback = Callback(before_backward=function)
+    callback.order = 5.5
+    return callback
 
 
 def fit(dls, *callbacks, **options):
@@ -63,7 +79,7 @@ def test_other_premises_add_the_loss_of_the_pairs_written_out(family, classes, s
         found.append(((learn.loss_grad - learn.loss).item(), 0.7 * first[:used].mean() + 0.3 * second[-used:].mean()))
 
     no_dropout = Callback(before_batch=lambda cb: cb.model.eval())
-    fit(dls, OtherPremises(0.7, 0.3), no_dropout, Callback(before_backward=compare))
+    fit(dls, OtherPremises(0.7, 0.3), no_dropout, watching(compare))
     assert found[0][0] == pytest.approx(found[0][1], abs=1e-4) and found[1][0] == pytest.approx(found[1][1], abs=1e-4)
 
 
@@ -104,6 +120,19 @@ def test_resuming_gives_the_unbroken_model(name, dls, tmp_path, monkeypatch):
     expected = train(None)(pairs)
     for _ in range(2):  # The second time, every epoch is already done
         assert np.array_equal(train(tmp_path / "checkpoint")(pairs), expected)
+
+
+def test_the_closed_form_adversary_refuses_too_few_pairs_to_act_on(dls):
+    with pytest.raises(InputError, match="needs over 1,232 training pairs"):
+        fit(dls, ClosedFormAdversary(features=600))
+
+
+def test_the_rate_finder_restores_a_model_with_an_erasing_layer(dls, tmp_path):
+    learn = nli_learner(dls, dim=16, head="linear", cbs=EraseLayer(), path=tmp_path)
+    before = {name: value.clone() for name, value in learn.model.state_dict().items()}
+    with learn.no_bar():
+        learn.lr_find(num_it=12, show_plot=False, suggest_funcs=None)
+    assert all(torch.equal(value, before[name]) for name, value in learn.model.state_dict().items())
 
 
 def test_they_combine_with_the_older_methods_in_low_precision(small_corpus, tmp_path):

@@ -1,7 +1,7 @@
-import pandas as pd
 import pytest
 
-from debias_nli import InputError, evaluate, load_run, run
+from debias_nli import InputError, ProductOfExperts, demo_corpus, evaluate, load_run, run
+from debias_nli.methods.method import Dial
 from debias_nli.study import experiment
 
 SMALL = {"vectors": "learned", "dim": 16, "head": "linear", "epochs": 2, "batch_size": 64, "learning_rate": 1e-2}
@@ -24,9 +24,10 @@ def trained(monkeypatch):
     return titles
 
 
-def test_the_choice_follows_from_dev_and_is_the_model_that_is_kept(small_corpus, tmp_path, trained):
-    result = run(small_corpus, "subtract", max_cost=4, seeds=2, out=tmp_path, probe_rows=0, **SMALL)
-    frontier = pd.read_csv(tmp_path / "frontier.csv")
+def test_the_choice_follows_from_dev_and_is_the_model_that_is_kept(tmp_path, trained):
+    corpus = demo_corpus(1500, 300)
+    result = run(corpus, "subtract", max_cost=4, seeds=2, out=tmp_path, probe_rows=0, **SMALL)
+    frontier = result.frontier
     costs = dev_means(frontier, "baseline", "dev").item() - dev_means(frontier, "subtract", "dev")
     assert 0 < (costs <= 0.04).sum() < len(costs), "The limit has to bind"
     hard = dev_means(frontier, "subtract", "dev_hard")[costs <= 0.04]
@@ -34,10 +35,23 @@ def test_the_choice_follows_from_dev_and_is_the_model_that_is_kept(small_corpus,
     assert hard[setting] == hard.max()
     assert result.model("subtract", 1).subtract["strength"] == setting
     reported = result.results.query("method == 'subtract' and seed == 1 and split == 'test' and metric == 'accuracy'")
-    scored = evaluate(result.model("subtract", 1), small_corpus["test"]).to_dict()["accuracy"]
+    scored = evaluate(result.model("subtract", 1), corpus["test"]).to_dict()["accuracy"]
     assert scored == pytest.approx(reported["value"].item())
     assert trained == ["baseline, seed 0", "baseline, seed 1"]
     assert f"subtract.strength is {setting:g}" in load_run(tmp_path)._repr_html_()
+
+
+def test_a_base_that_another_method_needs_is_not_taken_for_the_winner(small_corpus, tmp_path, monkeypatch):
+    monkeypatch.setattr(ProductOfExperts, "dial", Dial("strength", (0.2,)))
+    result = run(small_corpus, "poe+subtract,poe", max_cost=1, out=tmp_path, probe_rows=0, **SMALL)
+    strengths = [result.model(name).metadata["method_options"]["poe"]["strength"] for name in ("poe+subtract", "poe")]
+    assert strengths == [0.6, 0.2]
+
+
+def test_a_setting_that_diverges_is_left_out(small_corpus, tmp_path, monkeypatch):
+    monkeypatch.setattr(ProductOfExperts, "dial", Dial("strength", (1e39, 0.2)))
+    result = run(small_corpus, "poe", max_cost=1, out=tmp_path, probe_rows=0, **SMALL)
+    assert result.frontier["setting"].dropna().unique().tolist() == [0.2]
 
 
 def test_the_test_labels_have_no_say(small_corpus, tmp_path):

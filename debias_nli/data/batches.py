@@ -112,7 +112,8 @@ class PairLoader(DataLoader):
         rows = np.arange(self.n) if self.keep is None else np.resize(rng.permutation(self.keep), self.n)
         if not self.sort:
             return rows[rng.permutation(self.n)].tolist()
-        return rows[sorted_batches(tokenized.premise_lengths[rows], self.bs, rng, tokenized.premise_ids[rows])].tolist()
+        groups = None if tokenized.premise_ids is None else tokenized.premise_ids[rows]
+        return rows[sorted_batches(tokenized.premise_lengths[rows], self.bs, rng, groups)].tolist()
 
     def create_batches(self, samples: Iterable[int]) -> Iterator[tuple[torch.Tensor, ...]]:
         order = np.fromiter(samples, np.int64)

@@ -10,12 +10,13 @@ from dataclasses import KW_ONLY, dataclass
 
 import torch
 import torch.nn.functional as F
-from ..models.eraser import covariances, moments
 from torch import nn
 
+from ..messages import InputError
 from .adversarial import hypothesis_encoder
 from .method import Dial, Method
 from .options import option
+from ..models.eraser import covariances, moments
 from ..models.taps import Tap
 
 # %% ../../nbs/source/methods/21_closed_form.ipynb #09d762e3
@@ -36,9 +37,9 @@ class ClosedFormAdversary(Method):
     "Trains an encoder against the best linear classifier of its output."
 
     method_name, needs_encoding, order = "closed-form", True, 4.5  # After the methods that set the task's loss
-    dial = Dial("strength", (0.3, 1.0, 3.0, 10.0), "encoding")
+    dial = Dial("strength", (0.2, 0.5, 1.0, 3.0), "encoding")
 
-    strength: float = option(3.0, "the weight of the penalty", low=0)
+    strength: float = option(0.5, "the weight of the penalty", low=0)
     _: KW_ONLY
     features: int = option(0, "random non-linear features that the adversary also reads", low=0)
     momentum: float = option(0.95, "the share of the running moments that each batch keeps", low=0.5, high=1)
@@ -79,6 +80,11 @@ class ClosedFormAdversary(Method):
         if self.seen >= 2 * features.shape[1]:  # The batch joins the moments afterwards, so it is not memorised
             scores = features @ best_linear(self.moments, classes).to(features)
             self.learn.loss_grad = self.loss_grad + self.strength * self.penalty(scores, targets)
+        elif self.iter + 1 == self.n_iter:
+            raise InputError(
+                f"closed-form needs over {2 * features.shape[1]:,} training pairs, and one more batch, to solve for "
+                f"{features.shape[1]:,} features. Use a smaller encoding, or the method adversarial."
+            )
         self.seen += len(targets)
         share = max(1 - self.momentum, len(targets) / self.seen)
         self.moments = (1 - share) * self.moments + share * moments(features, targets, classes)

@@ -128,8 +128,13 @@ class EraseLayer(Method):
         self.model.eraser = eraser.to(next(self.model.parameters()).device)
 
     def before_fit(self) -> None:
-        _bi_encoder(self.model, self.method_name)
-        self.exact = isinstance(self.model.eraser, Eraser)  # `validate` sends this event too
+        model = _bi_encoder(self.model, self.method_name)
+        if not isinstance(model.eraser, Eraser):  # One that changes nothing, so that saved states have its place
+            dim, classes = model.head.weights[0].shape[1] // 4, len(self.dls.labels)
+            self._install(Eraser(torch.zeros(dim), torch.zeros(dim, classes), torch.zeros(classes, dim)))
+        self.exact = bool(self.model.eraser.read.any())  # `validate` sends this event too
+
+    after_create = before_fit
 
     def before_train(self) -> None:
         pairs, labels = self.dls.train_ds.pairs, self.dls.labels

@@ -6,6 +6,7 @@
 __all__ = ['partial_losses', 'OtherPremises']
 
 # %% ../../nbs/source/methods/23_other_premises.ipynb #8a332efd
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import pandas as pd
@@ -16,6 +17,7 @@ from ..messages import InputError
 from .expert_loss import KnowsRows
 from .method import Dial
 from .options import option
+from .steps import BFloat16
 from ..models.bi_encoder import BiEncoder
 from ..models.taps import Tap
 
@@ -32,7 +34,7 @@ def partial_losses(
 class OtherPremises(KnowsRows):
     "Also trains on each hypothesis with another premise, and on each pair swapped."
 
-    method_name, order = "other-premises", 4.2  # After the methods that set the task's loss
+    method_name, order = "other-premises", 4.2  # Before accumulation and float16 scale the loss
     dial = Dial("unrelated", (0.25, 0.5, 1.0))
 
     unrelated: float = option(0.5, "the weight of pairs with another premise, which must not entail", low=0)
@@ -46,7 +48,7 @@ class OtherPremises(KnowsRows):
         if not isinstance(self.dl, PairLoader):
             raise InputError(f"{self.method_name} needs the loaders of `nli_dataloaders`.")
         super().before_train()
-        self.premise_ids = torch.as_tensor(self.dl.dataset.tokenized.premise_ids).to(self.dls.device)
+        self.premise_ids = torch.as_tensor(pd.factorize(self.dl.dataset.pairs["premise"])[0]).to(self.dls.device)
 
     def before_batch(self) -> None:
         super().before_batch()
@@ -72,11 +74,11 @@ class OtherPremises(KnowsRows):
         inputs = self.dl.dataset.tokenizer(texts).batch(texts.index.to_numpy())
         return self.model(*(part.to(self.pred.device) for part in inputs)).chunk(2)
 
-    def after_loss(self) -> None:
-        if not self.training:
-            return
+    def before_backward(self) -> None:  # By now, no other method is listening to the encoder
         shift, labels = len(self.rows) // 2, torch.arange(self.pred.shape[1], device=self.pred.device)
-        (unrelated, swapped), premises = self._logits(shift), self.premise_ids[self.rows]
+        half = next((callback.dtype for callback in self.cbs if isinstance(callback, BFloat16)), None)
+        with torch.autocast(self.pred.device.type, half) if half else nullcontext():
+            (unrelated, swapped), premises = self._logits(shift), self.premise_ids[self.rows]
         differs = (premises != premises.roll(shift))[: len(unrelated)]
         loss = self.unrelated * (partial_losses(unrelated, labels != 0) * differs).mean()
         if len(labels) == 3:  # Two classes do not say which pairs are contradictions

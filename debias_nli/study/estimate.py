@@ -32,10 +32,15 @@ class _Stopwatch(Callback):
             self.before_train()
 
 
+def _costly(job: Job) -> str:
+    "The parts of the method that slow a step down. None of them needs the expert, which is not fitted yet."
+    parts = {"other-premises" if part == "recommended" else part for part in job.point.parts}
+    return "+".join(sorted(parts & {"adversarial", "closed-form", "erase-layer", "other-premises"})) or "baseline"
+
+
 def _seconds_per_pair(job: Job, dls: PairLoaders) -> float:
     config, watch = job.point.config, _Stopwatch()
-    heads = make_methods("adversarial" if "adversarial" in job.point.parts else "baseline", config.method_options)
-    learn = make_learner(config, dls, 0, heads.values())
+    learn = make_learner(config, dls, 0, make_methods(_costly(job), config.method_options).values())
     with learn.no_bar(), learn.no_logging():
         learn.fit(1, 0.0, cbs=watch)
     return watch.seconds / watch.pairs
@@ -53,7 +58,9 @@ def estimate_seconds(jobs: Sequence[Job], data: StudyData, device: torch.device)
     estimates = []
     for job in jobs:
         heads = job.point.parts.get("adversarial", {})
-        shape = digest([job.description["options"], {name: heads[name] for name in heads if name != "strength"}])
+        shape = digest(
+            [job.description["options"], _costly(job), {name: heads[name] for name in heads if name != "strength"}]
+        )
         if shape not in speeds:
             speeds[shape] = _seconds_per_pair(job, data.materials(job).loaders.on(device))
         estimates.append(speeds[shape] * _pairs_of_work(job))

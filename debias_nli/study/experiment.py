@@ -104,11 +104,10 @@ class Trainer:
 
     def model(self, name: str, seed: int) -> NeuralPredictor:
         "This model of the run, trained first if need be. One that only other methods need goes under `work/`."
-        home = (
-            self.folder.model(name, seed)
-            if name in self.record["plan"]["methods"]
-            else self.folder.work / f"{name}-{seed}"
-        )
+        plan = self.record["plan"]
+        # The place of a method whose strength is being chosen is kept for the one that wins.
+        is_final = name in plan["methods"] and name not in plan.get("dials", ())
+        home = self.folder.model(name, seed) if is_final else self.folder.work / f"{name}-{seed}"
         if not home.exists():
             self._make(name, seed).save(home)
             (self.folder.work / f"{name}-{seed}.safetensors").unlink(missing_ok=True)

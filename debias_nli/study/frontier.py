@@ -58,8 +58,8 @@ def frontier_figure(
 def over_cost_warnings(record: Mapping[str, Any]) -> list[str]:
     "A sentence for each method that costs more than the run allows."
     return [
-        f"{method} loses more than {record['plan']['max_cost']:g} points on dev at every setting tried. "
-        f"The cheapest was kept, and loses {choice['cost']:.1f}."
+        f"{method} is over the max_cost of {record['plan']['max_cost']:g} at every setting tried. "
+        f"The cheapest was kept, and loses {choice['cost']:.1f} points on dev."
         for method, choice in record.get("chosen", {}).items()
         if not choice["within"]
     ]

@@ -169,7 +169,11 @@ def load_run(
     record = run.record()
     if not record["finished"]:
         raise InputError(f"The run in {folder} has not finished. Start it again with the same command to carry on.")
-    text = {"dtype": {"method": str, "dataset": str}, "keep_default_na": False, "na_values": {"value": [""]}}
+    text = {
+        "dtype": {"method": str, "dataset": str},
+        "keep_default_na": False,
+        "na_values": {"value": [""], "setting": [""]},
+    }
     results = pd.read_csv(run.path / "results.csv", **text)
     frontier = pd.read_csv(run.path / "frontier.csv", **text) if "chosen" in record else None
     return RunResult(results, pd.read_csv(run.path / "history.csv"), record, run.path, frontier)

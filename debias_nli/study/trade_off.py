@@ -16,7 +16,8 @@ import pandas as pd
 
 from ..files import atomic
 from ..measure.frozen_probe import probe
-from ..messages import InputError
+from ..messages import InputError, log
+from ..methods.learner import Diverged
 from ..methods.registry import find_dial
 from .experiment import Scorer
 from .summary import figure_of
@@ -45,6 +46,21 @@ def pick_setting(
 # %% ../../nbs/source/study/12_trade_off.ipynb #0c21657f
 def _scores(scorer: Scorer, name: str, seeds: list[int]) -> pd.DataFrame:
     return pd.DataFrame([row for seed in seeds for row in scorer.once(name, seed)["results"]])
+
+
+def _train_settings(scorer: Scorer, name: str, dial: Mapping[str, Any], seeds: list[int]) -> dict[float, str]:
+    "The name of the trial for each setting that does not diverge."
+    tried = {}
+    for setting in dial["settings"]:
+        trial = f"{name}@{dial['option']}={setting}"
+        try:
+            _scores(scorer, trial, seeds)
+            tried[setting] = trial
+        except Diverged:
+            log.warning(f"{name} diverged with {dial['option']} at {setting:g}, so that setting is left out.")
+    if not tried:
+        raise Diverged(f"{name} diverged at every setting of {dial['option']}. Lower the learning rate.")
+    return tried
 
 
 def _dev_probe(scorer: Scorer, name: str, seed: int) -> float:
@@ -76,7 +92,7 @@ def choose_settings(scorer: Scorer, plan: Mapping[str, Any]) -> tuple[pd.DataFra
     undialled = [name for name in plan["methods"] if name not in plan["dials"]]
     frontier = [_scores(scorer, name, seeds).assign(setting=math.nan) for name in undialled]
     for name, dial in plan["dials"].items():
-        tried = {setting: f"{name}@{dial['option']}={setting}" for setting in dial["settings"]}
+        tried = _train_settings(scorer, name, dial, seeds)
         frontier += [_scores(scorer, tried[each], seeds).assign(method=name, setting=each) for each in tried]
         trials = pd.DataFrame([_judge(scorer, trial, seeds, dial["goal"]) for trial in tried.values()], list(tried))
         chosen[name] = {"option": dial["option"]} | pick_setting(trials, plan["max_cost"])

@@ -1,4 +1,4 @@
-"""Every method on a 99k sample of SNLI train, at settings that search.py fixed on dev data.
+"""Every method on a 99k sample of SNLI train, at settings that search.py chose on dev data, or else at its defaults.
 
     python results/scripts/leaderboard.py
 
