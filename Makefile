@@ -5,7 +5,7 @@ INSTALLED := $(VENV)/.installed
 # Tests run one process for each core, so each keeps to one thread.
 TEST := DEBIAS_NLI_OFFLINE=1 OMP_NUM_THREADS=1 TOKENIZERS_PARALLELISM=false $(BIN)
 
-.PHONY: install demo test test-slow lint export docs bench
+.PHONY: install hooks demo test test-slow lint export docs check-package bench
 
 install: $(INSTALLED)
 
@@ -14,6 +14,9 @@ $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
+
+hooks: install
+	git config core.hooksPath .githooks
 
 demo: install
 	$(BIN)/debias-nli run --out runs/demo --overwrite
@@ -30,6 +33,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+check-package: install
+	.ci/check-package $(BIN)/python
+
 bench: install
 	$(BIN)/python benchmarks/speed.py --device $(or $(DEVICE),auto) $(BENCH)
 
@@ -37,6 +43,7 @@ export: install
 	$(BIN)/nbdev-export
 
 docs: export
-	@command -v quarto >/dev/null || { echo 'This needs Quarto on the PATH: see https://quarto.org/docs/get-started/'; exit 1; }
+	@command -v quarto >/dev/null || { echo 'This needs Quarto 1.9 on the PATH: install it from https://quarto.org/docs/get-started/, or with `conda install -c conda-forge quarto`'; exit 1; }
 	PATH="$(BIN):$$PATH" nbdev-readme
 	PATH="$(BIN):$$PATH" nbdev-docs
+	$(BIN)/python .ci/check_links.py _docs README.md

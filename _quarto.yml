@@ -5,36 +5,53 @@ project:
 format:
   html:
     theme: cosmo
+    css: styles.css
     toc: true
     code-overflow: wrap
+    html-math-method: mathml # Needs no script from another site
 
 website:
   title: debias_nli
   description: Find the bias in an NLI dataset, remove it from a model, and prove what is left
   search: true
+  page-navigation: true
   sidebar:
     style: floating
-    collapse-level: 1
+    collapse-level: 2
     contents:
       - text: Start
         href: index.ipynb
-      - results.ipynb
-      - speed.ipynb
-      - section: Basics
-        contents: source/basics/*
-      - section: Data
-        contents: source/data/*
-      - section: Models
-        contents: source/models/*
-      - section: Methods
-        contents: source/methods/*
-      - section: Measures
-        contents: source/measure/*
-      - section: Behavioural suites
-        contents: source/suites/*
-      - section: Runs and explorers
-        contents: source/study/*
-      - section: Studies
-        contents: source/studies/*
-      - section: Commands
-        contents: source/commands/*
+      - section: Tutorials
+        contents: tutorials/*.ipynb
+      - section: Papers
+        contents:
+          - papers/stacey.ipynb
+          - papers/reweighting.ipynb
+      - section: Results
+        contents:
+          - leaderboard.ipynb
+          - results.ipynb
+          - speed.ipynb
+      - section: Reference
+        contents:
+          - reference.ipynb
+          - api.ipynb
+          - contributing.ipynb
+          - section: Basics
+            contents: source/basics/*.ipynb
+          - section: Data
+            contents: source/data/*.ipynb
+          - section: Models
+            contents: source/models/*.ipynb
+          - section: Methods
+            contents: source/methods/*.ipynb
+          - section: Measures
+            contents: source/measure/*.ipynb
+          - section: Behavioural suites
+            contents: source/suites/*.ipynb
+          - section: Runs and explorers
+            contents: source/study/*.ipynb
+          - section: Studies
+            contents: source/studies/*.ipynb
+          - section: Command line
+            contents: source/commands/*.ipynb

@@ -26,11 +26,11 @@ def trained(monkeypatch):
 
 def test_the_choice_follows_from_dev_and_is_the_model_that_is_kept(tmp_path, trained):
     corpus = demo_corpus(1500, 300)
-    result = run(corpus, "subtract", max_cost=4, seeds=2, out=tmp_path, probe_rows=0, **SMALL)
+    result = run(corpus, "subtract", max_cost=35, seeds=2, out=tmp_path, probe_rows=0, **SMALL)
     frontier = result.frontier
     costs = dev_means(frontier, "baseline", "dev").item() - dev_means(frontier, "subtract", "dev")
-    assert 0 < (costs <= 0.04).sum() < len(costs), "The limit has to bind"
-    hard = dev_means(frontier, "subtract", "dev_hard")[costs <= 0.04]
+    assert 0 < (costs <= 0.35).sum() < len(costs), "The limit has to bind"
+    hard = dev_means(frontier, "subtract", "dev_hard")[costs <= 0.35]
     setting = result.record["chosen"]["subtract"]["setting"]
     assert hard[setting] == hard.max()
     assert result.model("subtract", 1).subtract["strength"] == setting

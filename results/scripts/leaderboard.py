@@ -17,12 +17,18 @@ from debias_nli.data.corpora import OUT_OF_DOMAIN
 from debias_nli.methods.registry import find_dial
 from debias_nli.study.config import make_config
 from debias_nli.study.experiment import Scorer, Trainer
-from debias_nli.study.planning import describe_environment, describe_pairs
+from debias_nli.study.planning import describe_environment, describe_pairs, sample_train
 from debias_nli.study.run_folder import RunFolder
 from debias_nli.study.training import make_loaders
 
 RESULTS, WORK = Path(__file__).parents[1], Path("runs/leaderboard")
-BERT = {"model": "google/bert_uncased_L-2_H-128_A-2", "epochs": 1, "learning_rate": 5e-4, "probe_rows": 0}
+BERT = {
+    "model": "google/bert_uncased_L-2_H-128_A-2",
+    "train_rows": 50_000,
+    "epochs": 1,
+    "learning_rate": 5e-4,
+    "probe_rows": 0,
+}
 MODELS = {"bilstm": {"dim": 128, "epochs": 2, "probe_rows": 20_000}, "bert": BERT}
 # A method, and the setting of its dial
 FINALISTS = [
@@ -44,7 +50,7 @@ OTHERS = [
     ("confidence", None),
     ("erase-layer", None),
 ]
-FURTHER_SETTINGS = [("recommended", 0.6), ("poe", 0.8), ("subtract", 0.4), ("subtract", 0.6), ("closed-form", 3.0)]
+FURTHER_SETTINGS = [("recommended", 0.6), ("poe", 0.8), ("subtract", 0.4)]
 JOBS = [
     *(("bilstm", *method, seed) for seed in range(5) for method in FINALISTS),
     *(("bilstm", *method, 0) for method in OTHERS),
@@ -55,9 +61,11 @@ JOBS = [
 
 @cache
 def scorer_for(model):
-    config, corpus = make_config(MODELS[model] | {"precision": "fp32"}), load_corpus("snli")
+    config = make_config(MODELS[model] | {"precision": "fp32"})
+    corpus = sample_train(load_corpus("snli"), config.train_rows)
     names = ("snli_hard", "snli_revised_premise", *OUT_OF_DOMAIN)
     others = {name: load_corpus(name, splits="test")["test"] for name in names}
+    others |= {name: others[name].sample(min(2000, len(others[name])), random_state=0) for name in OUT_OF_DOMAIN}
     dls, data = make_loaders(config, corpus, others, "cpu"), corpus | others
     plan = {"methods": [], "options": config.as_dict(), "data": {name: describe_pairs(data[name]) for name in data}}
     record, folder = {"plan": plan, "environment": describe_environment(config, dls.device)}, RunFolder(WORK / model)
