@@ -10,9 +10,6 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from debias_nli.methods.other_premises import OtherPremises as OtherPremises
-    from debias_nli.methods.recommended import Recommended as Recommended
-
     from debias_nli.data.batches import nli_dataloaders as nli_dataloaders
     from debias_nli.data.corpora import corpora as corpora
     from debias_nli.data.corpora import load_corpus as load_corpus
@@ -38,8 +35,10 @@ if TYPE_CHECKING:
     from debias_nli.methods.focal import Focal as Focal
     from debias_nli.methods.learned_mixin import LearnedMixin as LearnedMixin
     from debias_nli.methods.learner import nli_learner as nli_learner
+    from debias_nli.methods.other_premises import OtherPremises as OtherPremises
     from debias_nli.methods.poe import ProductOfExperts as ProductOfExperts
     from debias_nli.methods.poe import poe_learner as poe_learner
+    from debias_nli.methods.recommended import Recommended as Recommended
     from debias_nli.methods.reweight import Reweight as Reweight
     from debias_nli.methods.subtract import Subtract as Subtract
     from debias_nli.models.experts import fit_expert as fit_expert

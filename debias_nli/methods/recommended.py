@@ -7,11 +7,11 @@ __all__ = ['Recommended']
 
 # %% ../../nbs/source/methods/24_recommended.ipynb #500f1bdb
 from dataclasses import KW_ONLY, dataclass
-
-from .other_premises import OtherPremises
+from typing import Any, ClassVar
 
 from .method import Dial
 from .options import option
+from .other_premises import OtherPremises
 from .poe import ProductOfExperts
 
 # %% ../../nbs/source/methods/24_recommended.ipynb #5467aab3
@@ -20,6 +20,7 @@ class Recommended(OtherPremises, ProductOfExperts):
     "Removes the most bias from a model's behaviour, for its cost, of the methods that we have tried."
 
     method_name = "recommended"
+    order: ClassVar[Any] = OtherPremises.order
     dial = Dial("strength", (0.0, 0.15, 0.3, 0.45, 0.6))
 
     strength: float = option(0.3, "α, the power of the expert in the product", low=0)

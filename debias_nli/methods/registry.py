@@ -9,9 +9,6 @@ __all__ = ['METHODS', 'method_options', 'make_methods', 'find_dial']
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from .other_premises import OtherPremises
-from .recommended import Recommended
-
 from ..messages import InputError, check_choice
 from .adversarial import GradientReversal
 from .closed_form import ClosedFormAdversary
@@ -22,7 +19,9 @@ from .focal import Focal
 from .learned_mixin import LearnedMixin
 from .method import Dial, Method
 from .options import option_fields
+from .other_premises import OtherPremises
 from .poe import ProductOfExperts
+from .recommended import Recommended
 from .reweight import Reweight
 from .subtract import Subtract
 

@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from .eraser import Eraser
 from safetensors.torch import save_file
 from torch import nn
 
 from ..messages import check_choice
 from .encoders import LSTMEncoder
+from .eraser import Eraser
 from .heads import Heads
 
 # %% ../../nbs/source/models/09_bi_encoder.ipynb #018161da
