@@ -43,7 +43,7 @@ def poe_loss(
 class ProductOfExperts(ExpertLoss):
     "Trains the product of the model and the expert."
 
-    method_name, order = "poe", 1
+    method_name, order = "poe", 1.0
     dial = Dial("strength", (0.2, 0.4, 0.6, 0.8, 1.0))
 
     strength: float = option(0.6, "α, the power of the expert in the product", low=0)

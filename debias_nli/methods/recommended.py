@@ -7,7 +7,6 @@ __all__ = ['Recommended']
 
 # %% ../../nbs/source/methods/24_recommended.ipynb #500f1bdb
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, ClassVar
 
 from .method import Dial
 from .options import option
@@ -19,8 +18,7 @@ from .poe import ProductOfExperts
 class Recommended(OtherPremises, ProductOfExperts):
     "Removes the most bias from a model's behaviour, for its cost, of the methods that we have tried."
 
-    method_name = "recommended"
-    order: ClassVar[Any] = OtherPremises.order
+    method_name, order = "recommended", OtherPremises.order
     dial = Dial("strength", (0.0, 0.15, 0.3, 0.45, 0.6))
 
     strength: float = option(0.3, "α, the power of the expert in the product", low=0)
