@@ -7,7 +7,8 @@ format:
     theme: cosmo
     css: styles.css
     toc: true
-    code-overflow: wrap
+    grid:
+      body-width: 950px
     html-math-method: mathml # Needs no script from another site
 
 website:

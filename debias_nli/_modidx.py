@@ -1833,6 +1833,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                'debias_nli/study/papers/pages.py'),
                                                'debias_nli.study.papers.pages.PaperStudies.load': ( 'source/studies/paper_pages.html#paperstudies.load',
                                                                                                     'debias_nli/study/papers/pages.py'),
+                                               'debias_nli.study.papers.pages.PaperStudies.scale': ( 'source/studies/paper_pages.html#paperstudies.scale',
+                                                                                                     'debias_nli/study/papers/pages.py'),
                                                'debias_nli.study.papers.pages.PaperStudies.show': ( 'source/studies/paper_pages.html#paperstudies.show',
                                                                                                     'debias_nli/study/papers/pages.py'),
                                                'debias_nli.study.papers.pages.PaperStudies.verdicts': ( 'source/studies/paper_pages.html#paperstudies.verdicts',

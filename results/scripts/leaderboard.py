@@ -71,7 +71,7 @@ def scorer_for(model):
     record, folder = {"plan": plan, "environment": describe_environment(config, dls.device)}, RunFolder(WORK / model)
     folder.once("record", lambda: record)
     with FileLock(WORK / "expert.lock"):
-        return Scorer(Trainer(config, dls, folder, record, WORK / "expert"), "snli", others)
+        return Scorer(Trainer(config, dls, folder, record, WORK / f"expert-{model}"), "snli", others)
 
 
 def rows_of(model, method, setting, seed):

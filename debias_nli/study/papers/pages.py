@@ -37,6 +37,13 @@ class PaperStudies:
 
         return run_study(name, Path(setting("runs"), f"{name}-{setting('scale')}"))
 
+    def scale(self, name: str) -> Markdown:
+        "The size of the study `name`, and the hardware that it ran on."
+        result = self.load(name)
+        machines = {f"{each['hardware']}, in {each['precision']}" for each in result.record["environments"]}
+        runs = f"{len(result.runs):,} runs at the `{result.record['scale']}` scale"
+        return Markdown(f"`{name}` has {runs}. Hardware: {'; '.join(sorted(machines))}.")
+
     def show(self, name: str) -> None:
         "Display the study's tables and figures, and then its claims."
         self.shown[name] = self.load(name)
