@@ -16,7 +16,7 @@ from .poe import ProductOfExperts
 # %% ../../nbs/source/methods/24_recommended.ipynb #5467aab3
 @dataclass(eq=False, repr=False)
 class Recommended(OtherPremises, ProductOfExperts):
-    "Removes the most bias from a model's behaviour, for its cost, of the methods that we have tried."
+    "A gentle product of experts with other premises: our best trade of accuracy for less biased behaviour."
 
     method_name, order = "recommended", OtherPremises.order
     dial = Dial("strength", (0.0, 0.15, 0.3, 0.45, 0.6))
