@@ -39,7 +39,8 @@ def broken_links(site: Path, *documents: Path) -> list[str]:
     if not sources:
         return [f"{site.name}: there are no pages"]
     for document in map(Path.resolve, documents):
-        sources.append((document, re.findall(r"\]\(([^)\s]+)\)", document.read_text("utf-8")), document.parent))
+        links = re.findall(r"\]\(([^)\s]+)\)", document.read_text("utf-8")) + read_page(document)[0]
+        sources.append((document, links, document.parent))
     return [
         f"{source.relative_to(root)}: {link}"
         for source, links, root in sources

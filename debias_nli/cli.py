@@ -45,7 +45,9 @@ def _dispatch(words: Sequence[str]) -> int:
             module = importlib.import_module(f"debias_nli.commands.{name}")
             module.add_arguments(command)
             command.set_defaults(main=module.main)
-    arguments = parser.parse_args(words)
+    arguments, unknown = parser.parse_known_args(words)
+    if unknown:
+        commands.choices[arguments.command].error(f"unrecognized arguments: {' '.join(unknown)}")
     return arguments.main(arguments) or 0
 
 # %% ../nbs/source/commands/00_cli.ipynb #e986a4c7

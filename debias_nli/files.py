@@ -31,7 +31,7 @@ def atomic(
     target: str | Path,  # The file or folder to make; a folder must not exist yet, or be empty
 ) -> Iterator[Path]:
     "Yield a temporary path that becomes `target` if the block succeeds."
-    target = Path(target).absolute()
+    target = Path(target).expanduser().absolute()
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f".partial-{uuid.uuid4().hex[:8]}-{target.name}")
     try:

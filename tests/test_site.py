@@ -25,8 +25,11 @@ def test_the_link_check_finds_each_kind_of_break(tmp_path):
     good = ["../index.html#top", "/", "https://example.org/missing", "#here"]
     bad = ["gone.html", "../index.html#bottom", "../raw.ipynb", "../../README.md"]
     (site / "part" / "page.html").write_text('<p id="here">' + "".join(f'<a href="{link}">' for link in good + bad))
-    (tmp_path / "README.md").write_text("[there](site/index.html) and ![not there](figure.png)")
-    expected = [f"{Path('part', 'page.html')}: {link}" for link in bad] + ["README.md: figure.png"]
+    (tmp_path / "README.md").write_text('[there](site/index.html), ![not there](figure.png), <img src="nor.png">')
+    expected = [f"{Path('part', 'page.html')}: {link}" for link in bad] + [
+        "README.md: figure.png",
+        "README.md: nor.png",
+    ]
     assert check_links.broken_links(site, tmp_path / "README.md") == expected
     assert check_links.broken_links(tmp_path / "no site")
 

@@ -67,12 +67,12 @@ def main(arguments: argparse.Namespace) -> int:
     _check_flags(arguments)
     _check_targets(arguments)
 
-    from debias_nli.data.splits import load_split
     from debias_nli.measure.suites.cases import write_cases
     from debias_nli.measure.suites.checking import check, select_cases
+    from debias_nli.measure.suites.perturbations import pairs_to_perturb
 
     suites = None if arguments.suites is None else [name.strip() for name in arguments.suites.split(",")]
-    pairs = load_split(arguments.perturb, arguments.split, **read_options(arguments)) if arguments.perturb else None
+    pairs = arguments.perturb and pairs_to_perturb(arguments.perturb, arguments.split, **read_options(arguments))
     cases = select_cases(arguments.cases, suites=suites, perturb=pairs, seed=arguments.seed)
     if arguments.export:
         write_cases(cases, arguments.export)

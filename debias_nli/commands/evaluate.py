@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--expert",
         metavar="DATA",
-        help="fit the bias expert on this (default: the model's own, or one fitted on the train split)",
+        help="a saved bias expert, or data to fit one on (default: the model's own, or one fitted on the train split)",
     )
     add("--three-way", action="store_true", help="on two-class data, accept only neutral for not entailed")
     add("--no-download", action="store_true", help="treat a corpus that is not on disk as missing")

@@ -10,6 +10,7 @@ import argparse
 import tomllib
 from typing import Any
 
+from .options import add_read_options, read_options
 from ..messages import InputError, log
 from ..study.papers.catalogue import EXPERIMENTS, SCALES
 from ..study.study import run_study
@@ -47,14 +48,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--seeds", type=int, metavar="N", help="a number of seeds in place of its own")
     group.add_argument("--set", action="append", default=[], metavar="OPTION=VALUE", help="an option for every run")
     group.add_argument(
-        "--allow-substitutes", action="store_true", help="at the paper scale, accept other data or models"
+        "--allow-substitutes", action="store_true", help="at the paper scale, accept other data, models or options"
     )
+    add_read_options(parser)
 
 
 def main(arguments: argparse.Namespace) -> int:
     "Run the study, and print its tables."
     given = {name: value for name, value in vars(arguments).items() if name not in ("command", "main", "set")}
-    result = run_study(**given, options=dict(map(_assignment, arguments.set)))
+    given = {name: value for name, value in given.items() if not name.startswith("read_")}
+    result = run_study(**given, read_options=read_options(arguments), options=dict(map(_assignment, arguments.set)))
     print(result)
     if arguments.dry_run:
         return 0

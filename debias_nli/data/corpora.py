@@ -22,7 +22,7 @@ from .reading import pairs_from_table, read_pairs
 from .sources import DataFile, list_files
 from .synthetic import demo_corpus
 from .tables import Table
-from ..messages import InputError, check_choice, log
+from ..messages import InputError, MissingSplit, check_choice, log
 from ..settings import setting
 
 # %% ../../nbs/source/data/14_corpora.ipynb #88dcb404
@@ -283,13 +283,15 @@ def load_corpus(
     download: bool = True,  # If false, a corpus that is not on disk raises `MissingCorpus` at once
 ) -> dict[str, pd.DataFrame]:
     "The pairs of each split of a corpus."
+    if name not in _CORPORA and Path(name).exists():
+        raise InputError(f"{name} is not a corpus. Read your own data with load_data.")
     check_choice("corpus", name, _CORPORA)
     corpus, loaded = _CORPORA[name], {}
     wanted = default_splits(name) if splits is None else [splits] if isinstance(splits, str) else list(splits)
     offered = [split for split in SPLITS if split in corpus.sources or split in corpus.same_as]
     if unknown := [split for split in wanted if split not in offered]:
         use = "can be evaluated on but not trained on" if unknown[0] == "train" else f"has only {', '.join(offered)}"
-        raise InputError(f"{name} has no {unknown[0]} split: it {use}.")
+        raise MissingSplit(f"{name} has no {unknown[0]} split: it {use}.")
     generated = demo_corpus() if name == "demo" else {}
     failures: dict[Remote, str] = {}
     tables: dict[DataFile, Table] = {}

@@ -46,7 +46,8 @@ def check_size(title: str, unpacked: int, packed: int) -> None:
         )
 
 # %% ../../nbs/source/data/02_sources.ipynb #1c6471ac
-_UNPACKERS: dict[bytes, Callable[..., Any]] = {b"\x1f\x8b": gzip.open, b"BZh91AY": bz2.open, b"\xfd7zXZ": lzma.open}
+_UNPACKERS: dict[bytes, Callable[..., Any]] = {b"\x1f\x8b": gzip.open, b"\xfd7zXZ": lzma.open}
+_UNPACKERS |= {b"BZh%d1AY" % level: bz2.open for level in range(1, 10)}
 _DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError, NotImplementedError)
 
 

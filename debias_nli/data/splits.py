@@ -24,7 +24,7 @@ from .formats import data_files
 from .names import check_read_options, name_key
 from .reading import read_pairs
 from .sources import list_files
-from ..messages import InputError, log
+from ..messages import InputError, MissingSplit, log
 
 # %% ../../nbs/source/data/15_splits.ipynb #34f2a1e3
 def split_by_premise(
@@ -145,10 +145,11 @@ def split_by_column(pairs: pd.DataFrame) -> dict[str, pd.DataFrame]:
             for part in list(splits.values())[1:]:
                 part.attrs["dropped"] = {}
             return splits
-        if names.nunique() > 1:
+        if names.notna().any() and names.isna().any():
             odd = pairs[column][names.isna()].iloc[0]
             log.warning(
-                f"The column {column!r} was not used to make splits, because {odd!r} is not train, dev or test."
+                f"The column {column!r} was not used to make splits, because {odd!r} is not train, dev or test. "
+                "Rename that value if its rows are held out."
             )
     return {}
 
@@ -192,13 +193,16 @@ def _tagged(pairs: pd.DataFrame, split: str) -> pd.DataFrame:
 def load_split(
     data: Any,
     split: str | None = None,  # By default `test`; with no such split, `dev` or the only one there is
+    *,
+    download: bool = True,  # Whether to fetch a corpus that is not on disk
     **read_options: Any,  # Passed to `read_pairs`
 ) -> pd.DataFrame:
     "The pairs of one split of `data`. `attrs['split']` says which, and is `all` for a table that was taken whole."
     check_read_options(read_options)
     wanted = split and (split_name(split) or split)
     if _is_corpus(data):
-        return _tagged(load_corpus(data, splits=wanted or "test")[wanted or "test"], wanted or "test")
+        wanted = wanted or "test"
+        return _tagged(load_corpus(data, splits=wanted, download=download)[wanted], wanted)
     name, sources = data_name(data), _sources(data)
     if list(sources) == ["all"]:
         pairs = _read_sources(sources, read_options)["all"]
@@ -212,7 +216,7 @@ def load_split(
         read_options = {}
     chosen = wanted or next((key for key in ("test", "dev") if key in sources), next(iter(sources)))
     if chosen not in sources or (not wanted and chosen not in ("test", "dev") and len(sources) > 1):
-        raise InputError(f"{name} has no {wanted or 'test'} split; it has only {' and '.join(sources)}.")
+        raise MissingSplit(f"{name} has no {wanted or 'test'} split; it has only {' and '.join(sources)}.")
     if not wanted and chosen != "test":
         log.warning(f"{name} has no test split, so its {chosen} split is used.")
     return _tagged(_read_sources({chosen: sources[chosen]}, read_options)[chosen], chosen)

@@ -153,6 +153,9 @@ def word_tokenizer(
         raise InputError(f"There is no file of word vectors {name}.")
     if path.is_file() or (name.startswith("glove") and "/" not in name):
         return _from_glove(name, list(splits.values()), max_length)
-    pretrained = checkpoint.tokenizer()
-    words, table = build_vocabulary(Counter(), piece_vectors(checkpoint.model(), pretrained))
+    try:
+        pretrained, model = checkpoint.tokenizer(), checkpoint.model()
+    except InputError as error:
+        raise InputError(f"{error} The word vectors come from it; to do without, pass --vectors learned.") from None
+    words, table = build_vocabulary(Counter(), piece_vectors(model, pretrained))
     return WordTokenizer(words, max_length, pieces=plain_pieces(pretrained.backend_tokenizer)), table

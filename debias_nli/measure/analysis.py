@@ -9,6 +9,7 @@ __all__ = ['rate', 'p_text', 'readable', 'rate_bars', 'plain', 'Analysis', 'prob
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -124,10 +125,16 @@ def probabilities_of(
 
 
 def named(models: Any) -> dict[str, Any]:
-    "`models` as a dictionary from name to model."
-    if isinstance(models, Mapping) and not models:
-        raise InputError("There are no models to analyse.")
-    return {str(name): model for name, model in models.items()} if isinstance(models, Mapping) else {"model": models}
+    "One model, a list of them or a dictionary, as a dictionary in which each has a name of its own."
+    if not isinstance(models, Mapping):
+        listed, models = models if isinstance(models, list | tuple) else [models], {}
+        for position, model in enumerate(listed, 1):
+            name = str(model) if isinstance(model, str | Path) else getattr(model, "__name__", "model")
+            name = name.replace("<lambda>", "model")
+            models[f"{name} ({position})" if name in models else name] = model
+    if not models:
+        raise InputError("Give at least one model.")
+    return {str(name): model for name, model in models.items()}
 
 
 def answers_of(models: Iterable[Any], pairs: pd.DataFrame) -> list[Answers]:

@@ -159,7 +159,7 @@ class Audit:
 # %% ../../nbs/source/measure/16_audit.ipynb #8e9246cf
 def check_new_folder(folder: str | Path) -> None:
     "Refuse to write an easy/hard split over anything."
-    path = Path(folder)
+    path = Path(folder).expanduser()
     if path.exists() and not (path.is_dir() and not any(path.iterdir())):
         raise InputError(f"{folder} already exists. Give a new or empty folder for the easy/hard split.")
 

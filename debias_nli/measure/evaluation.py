@@ -14,16 +14,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..data.corpora import CORPUS_NAMES, MissingCorpus, load_corpus
-from ..data.folders import split_name
+from ..data.corpora import CORPUS_NAMES, MissingCorpus
 from ..data.labels import TWO_WAY, label_set
 from ..data.names import check_read_options
 from ..data.splits import data_name, fingerprint, load_split, load_splits, split_by_column
 from .breakdown import better_order
 from .scorecard import Evaluation, scorecard
 from .transfer import TRANSFER_MEANS, TransferEvaluation
-from ..messages import InputError, log
+from ..messages import InputError, MissingSplit, log
 from ..models.experts import fit_expert
+from ..models.folders import is_ours
 from ..models.predictors import Predictor, as_predictor
 from ..provenance import provenance
 
@@ -45,12 +45,7 @@ class _Data:
             self.source, self.options = splits.get("all", splits), {}
 
     def pairs(self, split: str | None, download: bool = True) -> pd.DataFrame:
-        if not self.is_corpus:
-            return load_split(self.source, split, **self.options)
-        name = split_name(split or "test") or str(split)
-        pairs = load_corpus(self.source, splits=name, download=self.download and download)[name]
-        pairs.attrs["split"] = name
-        return pairs
+        return load_split(self.source, split, download=self.download and download, **self.options)
 
 # %% ../../nbs/source/measure/12_evaluation.ipynb #d5be2528
 @dataclass
@@ -70,7 +65,7 @@ def _chosen_expert(expert: Any, predictor: Predictor, download: bool, options: d
     if expert is None:
         own = getattr(predictor, "expert", None)
         return None if own is None else _Expert(own, "The expert is the one that the model was trained beside.")
-    if callable(expert):
+    if callable(expert) or (isinstance(expert, str | Path) and is_ours(expert)):
         return _Expert(as_predictor(expert), "The expert is the one that was given.")
     data = _Data(expert, download, options)
     return _fitted(data.pairs("train"), data.name)
@@ -86,12 +81,10 @@ def _expert_of(data: _Data, pairs: pd.DataFrame) -> _Expert:
         train = data.pairs("train", download=False)
     except MissingCorpus:
         reason = "the training split is not on disk"
+    except MissingSplit:
+        reason = "the data has no training split"
     except InputError as error:
-        reason = (
-            "the data has no training split"
-            if "no train split" in str(error)
-            else f"training pairs cannot be read ({error})"
-        )
+        reason = f"training pairs cannot be read ({error})"
     else:
         if _shared(train, pairs) < len(train):
             return _fitted(train, f"the training split of {data.name}")
@@ -213,7 +206,7 @@ def evaluate(
     data: Any,  # A corpus name, a file, a folder of splits, a DataFrame, a dictionary of splits, or `"transfer"`
     *,
     split: str | None = None,  # By default `test`; a single file is scored whole
-    expert: Any = None,  # A predictor, or data to fit a hypothesis-only expert on
+    expert: Any = None,  # A predictor, a saved expert, or data to fit a hypothesis-only expert on
     three_way: bool = False,  # On two-class data, accept only neutral for not entailed, as Stacey et al. do
     download: bool = True,  # Whether to fetch a corpus that is not on disk
     **read_options: Any,  # Passed to `read_pairs`, for `data` and `expert` alike

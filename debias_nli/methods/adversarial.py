@@ -22,7 +22,7 @@ from .learner import NLILearner, nli_learner
 from .method import Dial, Method, train_beside
 from .options import option
 from ..models.heads import HEADS, Heads, head_hits, head_losses
-from ..models.taps import Tap, read_batch
+from ..models.taps import read_batch
 from ..models.transformers import CrossEncoder
 
 # %% ../../nbs/source/methods/04_adversarial.ipynb #25a0b801
@@ -76,7 +76,6 @@ class GradientReversal(Method):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.teams: dict[str, Heads] = {}
-        self.tap: Tap | None = None
 
     def _encoder(self) -> nn.Module:
         return hypothesis_encoder(self.model, self.encoder)
@@ -98,11 +97,9 @@ class GradientReversal(Method):
     after_create = before_fit
 
     def before_batch(self) -> None:
-        if self.tap:  # Still in place if the last batch was interrupted
-            self.tap.remove()
         scaled = self.training and self.adversaries and self.weighting == "code"
         change = partial(scale_gradient, factor=1 - self.strength / self.adversaries) if scaled else None
-        self.tap = Tap(self._encoder(), change)
+        self.listen(self._encoder(), change)
 
     def after_loss(self) -> None:
         assert self.tap

@@ -17,7 +17,6 @@ from .adversarial import hypothesis_encoder
 from .method import Dial, Method
 from .options import option
 from ..models.eraser import covariances, moments
-from ..models.taps import Tap
 
 # %% ../../nbs/source/methods/21_closed_form.ipynb #09d762e3
 def best_linear(moments: torch.Tensor, classes: int, ridge: float = 1e-2) -> torch.Tensor:
@@ -45,18 +44,12 @@ class ClosedFormAdversary(Method):
     momentum: float = option(0.95, "the share of the running moments that each batch keeps", low=0.5, high=1)
     encoder: nn.Module | None = None  # The module that it reads; by default, `model.encoder`
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.tap: Tap | None = None
-
     def before_train(self) -> None:
         self.seen, self.moments = 0, torch.zeros(())
         self.directions: torch.Tensor | None = None
 
     def before_batch(self) -> None:
-        if self.tap:  # Still in place if the last batch was interrupted
-            self.tap.remove()
-        self.tap = Tap(hypothesis_encoder(self.model, self.encoder)) if self.training else None
+        self.listen(hypothesis_encoder(self.model, self.encoder) if self.training else None)
 
     def _widen(self, encodings: torch.Tensor) -> torch.Tensor:
         if not self.features:

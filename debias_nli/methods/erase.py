@@ -22,7 +22,6 @@ from .options import option
 from ..models.bi_encoder import BiEncoder, pair_features
 from ..models.eraser import Eraser, moments
 from ..models.neural_predictor import NeuralPredictor
-from ..models.taps import Tap
 
 # %% ../../nbs/source/methods/20_erase.ipynb #63f9eb22
 def _bi_encoder(model: nn.Module, method: str) -> BiEncoder:
@@ -116,10 +115,6 @@ class EraseLayer(Method):
 
     momentum: float = option(0.98, "the share of the running moments that each batch keeps", low=0.5, high=1)
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.tap: Tap | None = None
-
     def _plain_encodings(self, pairs: pd.DataFrame) -> torch.Tensor:
         self.model.eraser = nn.Identity()
         return NeuralPredictor(self.model, self.dls.tokenizer, self.dls.labels).encode(pairs)
@@ -143,11 +138,9 @@ class EraseLayer(Method):
         self.exact = False
 
     def before_batch(self) -> None:
-        if self.tap:  # Still in place if the last batch was interrupted
-            self.tap.remove()
+        self.listen(self.model.encoder if self.training else None)
         if self.training:
             self._install(Eraser.from_moments(self.moments, len(self.dls.labels)))
-            self.tap = Tap(self.model.encoder)
 
     def after_loss(self) -> None:
         if self.training and self.tap:
@@ -155,6 +148,6 @@ class EraseLayer(Method):
             self.moments.lerp_(moments(self.tap.output, self.y, len(self.dls.labels)), 1 - self.momentum)
 
     def after_fit(self) -> None:
-        if not self.exact:
+        if not (self.exact or hasattr(self.learn, "lr_finder") or hasattr(self.learn, "rehearsal")):  # Not kept
             pairs = self.dls.train_ds.pairs
             self._install(_fit_eraser(self._plain_encodings(pairs), pairs, self.dls.labels))

@@ -17,7 +17,7 @@ from .expert_loss import ExpertLoss, safe_log
 from .method import train_beside
 from .options import option
 from .poe import product_logits
-from ..models.taps import Tap, read_batch
+from ..models.taps import read_batch
 
 # %% ../../nbs/source/methods/10_learned_mixin.ipynb #166fb147
 def _scaled_entropy(expert_probabilities: torch.Tensor, trust: torch.Tensor) -> torch.Tensor:
@@ -51,7 +51,6 @@ class LearnedMixin(ExpertLoss):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.gate: nn.Linear | None = None
-        self.tap: Tap | None = None
 
     def _features(self) -> nn.Module:
         found = getattr(self.model, "features", None) if self.features is None else self.features
@@ -70,9 +69,7 @@ class LearnedMixin(ExpertLoss):
 
     def before_batch(self) -> None:
         super().before_batch()
-        if self.tap:
-            self.tap.remove()
-        self.tap = Tap(self._features()) if self.training else None
+        self.listen(self._features() if self.training else None)
 
     def after_pred(self) -> None:
         if self.tap and self.gate:

@@ -17,6 +17,7 @@ from torch import nn
 from ..messages import InputError
 from .options import check_options
 from ..models.neural_predictor import NeuralPredictor
+from ..models.taps import Tap
 
 # %% ../../nbs/source/methods/02_method.ipynb #b486cb0d
 class PlainErrors(Callback):
@@ -63,6 +64,13 @@ class Method(PlainErrors):
 
     def __post_init__(self) -> None:
         check_options(self, f"{self.method_name}.")
+        self.tap: Tap | None = None
+
+    def listen(self, module: nn.Module | None, change: Any = None) -> None:
+        "Keep this batch's output of `module` in `self.tap`, if there is a module."
+        if self.tap:  # Still in place if the last batch was interrupted
+            self.tap.remove()
+        self.tap = None if module is None else Tap(module, change)
 
     def prepare(self, resources: Resources, seed: int) -> None:
         "Take what is needed from a run, before training."

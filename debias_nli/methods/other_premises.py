@@ -19,7 +19,6 @@ from .method import Dial
 from .options import option
 from .steps import BFloat16
 from ..models.bi_encoder import BiEncoder
-from ..models.taps import Tap
 
 # %% ../../nbs/source/methods/23_other_premises.ipynb #bb7317b5
 def partial_losses(
@@ -40,10 +39,6 @@ class OtherPremises(KnowsRows):
     unrelated: float = option(0.5, "the weight of pairs with another premise, which must not entail", low=0)
     swapped: float = option(0.25, "the weight of swapped pairs, which contradict only if they did", low=0)
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.tap: Tap | None = None
-
     def before_train(self) -> None:
         if not isinstance(self.dl, PairLoader):
             raise InputError(f"{self.method_name} needs the loaders of `nli_dataloaders`.")
@@ -52,9 +47,7 @@ class OtherPremises(KnowsRows):
 
     def before_batch(self) -> None:
         super().before_batch()
-        if self.tap:  # Still in place if the last batch was interrupted
-            self.tap.remove()
-        self.tap = Tap(self.model.features) if self.training and isinstance(self.model, BiEncoder) else None
+        self.listen(self.model.features if self.training and isinstance(self.model, BiEncoder) else None)
 
     def _logits(self, shift: int) -> tuple[torch.Tensor, torch.Tensor]:
         "For the batch's first pairs with other premises, and for its last pairs swapped."

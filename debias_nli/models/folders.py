@@ -29,7 +29,7 @@ def write_config(folder: str | Path, config: dict[str, Any]) -> None:
 @contextmanager
 def new_folder(folder: str | Path) -> Iterator[Path]:
     "Yield a temporary folder that becomes `folder`, which must be new or empty, once it has been filled."
-    folder = Path(folder)
+    folder = Path(folder).expanduser()
     if folder.is_file() or any(folder.glob("*")):
         raise InputError(f"{folder} is not an empty folder, so nothing was saved there.")
     with atomic(folder) as partial:
@@ -41,7 +41,7 @@ def new_folder(folder: str | Path) -> Iterator[Path]:
 
 def is_ours(folder: str | Path) -> bool:
     "Whether `folder` holds a model that this library saved."
-    path = Path(folder) / "config.json"
+    path = Path(folder).expanduser() / "config.json"
     return path.is_file() and "debias_nli" in read_json(path)
 
 

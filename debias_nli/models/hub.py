@@ -14,8 +14,7 @@ from typing import Any
 import yaml
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
-from ..data.batches import longest_input
-from ..data.checkpoints import Checkpoint
+from ..data.checkpoints import Checkpoint, longest_input
 from ..data.labels import THREE_WAY, TWO_WAY
 from ..data.names import label_name
 from ..data.transformer_tokenizer import TransformerTokenizer

@@ -75,7 +75,7 @@ def load_predictor(
     allow_pickle: bool = False,  # Load weights that are not in safetensors format
 ) -> Any:
     "Load a model as a predictor: pairs in, probabilities out, with the columns named by `.labels`."
-    folder, device = Path(model), pick_device(device)
+    folder, device = Path(model).expanduser(), pick_device(device)
     if (folder / "run.json").is_file():
         inside = ", ".join(str(path) for path in sorted(folder.glob("models/[!.]*"))[:4])
         raise InputError(f"{folder} is a run, not a model. Name one of its models: {inside}.")
@@ -91,6 +91,8 @@ def load_predictor(
             raise InputError(f"The model in {folder} is damaged or incomplete: {str(error).splitlines()[0]}") from None
     from debias_nli.models.hub import hub_predictor
 
-    predictor = hub_predictor(Checkpoint(str(model), trust_remote_code, allow_pickle), labels)
+    predictor = hub_predictor(
+        Checkpoint(str(folder if folder.exists() else model), trust_remote_code, allow_pickle), labels
+    )
     predictor.model.to(device)
     return predictor

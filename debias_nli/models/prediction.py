@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ..data.names import check_read_options
 from ..data.reading import read_pairs
 from ..data.tokens import count_empty
 from ..messages import log
@@ -24,6 +25,7 @@ def predict(
     **read_options: Any,  # For `read_pairs`
 ) -> pd.DataFrame:
     "The input's columns, then `prediction`, then a probability for each label."
+    check_read_options(read_options)
     pairs, predictor = read_pairs(data, labelled=False, **read_options), as_predictor(model)
     probabilities = predictor(pairs)
     if empty := count_empty(pairs):

@@ -31,7 +31,7 @@ def by_run(results: pd.DataFrame) -> pd.DataFrame:
     figures = headline(results.assign(method=results["run"])).droplevel("seed")
     if present := [name for name in OUT_OF_DOMAIN if name in figures]:
         figures["transfer mean"] = figures[present].mean(axis=1)
-    return runs.join(figures, rsuffix=" (eval)")
+    return runs.join(figures.rename(columns={name: f"{name} (eval)" for name in runs}))
 
 # %% ../../nbs/source/studies/07_comparisons.ipynb #b7ee490e
 def means_table(runs: pd.DataFrame, by: Sequence[str], figures: Sequence[str]) -> pd.DataFrame:

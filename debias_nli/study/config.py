@@ -124,8 +124,8 @@ def make_config(
     demo: bool = False,  # Whether the data is the demo corpus
 ) -> RunConfig:
     "The recipe's options, with the user's on top."
-    given = {
-        name: os.fspath(value) if isinstance(value, os.PathLike) else value
+    given: dict[str, Any] = {
+        name: os.path.expanduser(value) if isinstance(value, os.PathLike | str) else value  # noqa: PTH111 (Path drops ./)
         for name, value in options.items()
         if value is not None
     }

@@ -14,11 +14,15 @@ from fastai.callback.core import Callback, CancelFitException
 
 from ..data.batches import PairLoaders
 from ..methods.registry import make_methods
-from .jobs import Job, StudyData, digest
+from .jobs import Job, StudyData
+from .planning import digest
 from .training import make_learner
 
 # %% ../../nbs/source/studies/06_estimate.ipynb #cf837461
 class _Stopwatch(Callback):
+    def before_fit(self) -> None:
+        self.learn.rehearsal = True
+
     def before_train(self) -> None:
         self.pairs, self.started = 0, time.perf_counter()
 
@@ -71,4 +75,4 @@ def duration(seconds: float) -> str:
     "`seconds` in the unit that suits it."
     units = [("days", 86400), ("hours", 3600), ("minutes", 60)]
     name, size = next(((name, size) for name, size in units if seconds >= 2 * size), ("seconds", 1))
-    return f"{seconds / size:.0f} {name}"
+    return "a second" if seconds < 1.5 else f"{seconds / size:.0f} {name}"

@@ -23,7 +23,7 @@ from ..measure.metrics import score
 from ..messages import log
 from ..methods.method import Method
 from ..methods.options import option_values
-from ..methods.registry import make_methods
+from ..methods.registry import make_methods, method_options
 from ..models.loading import load_predictor
 from ..models.neural_predictor import NeuralPredictor
 from ..models.subtraction import class_prior
@@ -63,7 +63,10 @@ class Trainer:
         "Fresh callbacks for `name`, which may end in one option of its own, as `poe@poe.strength=0.4` does."
         name, _, own = name.partition("@")
         option, _, value = own.partition("=")
-        return make_methods(name, self.config.method_options | ({option: float(value)} if own else {}))
+        return make_methods(
+            name,
+            self.config.method_options | ({option: method_options()[option].metadata["kind"](value)} if own else {}),
+        )
 
     def trained_as(self, name: str) -> str:
         "The part of the method `name` that changes training: `poe` for `poe+subtract`."

@@ -4,14 +4,19 @@
 
 # %% auto #0
 __all__ = ['DEFAULT_METHODS', 'plan_methods', 'warn_of_idle_options', 'plan_seeds', 'corpus_name', 'evaluation_sets',
-           'sample_train', 'data_warnings', 'describe_pairs', 'describe_environment']
+           'sample_train', 'data_warnings', 'describe_pairs', 'describe_environment', 'digest', 'model_files',
+           'by_contents']
 
 # %% ../../nbs/source/study/10_planning.ipynb #6292dca6
+import hashlib
+import json
 import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import pooch
 import torch
 
 from ..data.batches import LSTMS, PairLoaders
@@ -130,3 +135,21 @@ def describe_environment(config: RunConfig, device: torch.device) -> dict[str, A
         "precision": pick_precision(config.precision, device),
     }
     return provenance() | details
+
+# %% ../../nbs/source/study/10_planning.ipynb #95f53d0d
+def digest(description: Any) -> str:
+    "A short hash of anything that JSON can hold."
+    return hashlib.sha256(json.dumps(description, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def model_files(folder: Path) -> list[Path]:
+    "The files of a transformer's folder."
+    return sorted(file for file in folder.iterdir() if file.is_file())
+
+
+def by_contents(name: str) -> str:
+    "A hash of the file or folder `name`; or `name`, if it is not a path."
+    path = Path(name)
+    if name in (*LSTMS, "learned") or not path.exists():
+        return name
+    return f"local:{digest([pooch.file_hash(str(file)) for file in (model_files(path) if path.is_dir() else [path])])}"

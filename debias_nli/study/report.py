@@ -18,7 +18,7 @@ from ..figures import Plot, method_colours, reference_line, themed
 from ..measure.statistics import mean_interval
 from ..messages import InputError, check_choice
 from ..pages import Page, percent
-from .frontier import add_frontier, over_cost_warnings
+from .frontier import add_frontier, choice_sentences, over_cost_warnings
 from .run_folder import RunFolder
 from .summary import PROBES, collapse_warnings, figure_of, headline, over_seeds, summary_sentences
 
@@ -158,7 +158,8 @@ class RunResult:
         return self.page()._repr_html_()
 
     def __repr__(self) -> str:
-        return "\n".join([*self.sentences(), "", over_seeds(headline(self.results)).to_string(index=False)])
+        said = [*self.sentences(), *choice_sentences(self.record)]
+        return "\n".join([*said, "", over_seeds(headline(self.results)).to_string(index=False)])
 
 
 def load_run(

@@ -6,9 +6,8 @@
 __all__ = ['run', 'DEFAULT_METHODS']
 
 # %% ../../nbs/source/study/13_run.ipynb #124d051f
-import hashlib
-import json
 from collections.abc import Mapping, Sequence
+from dataclasses import fields
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from typing import Any
 import pandas as pd
 import torch
 
+from ..data.names import ReadOptions
 from ..data.splits import data_name, load_data
 from ..devices import pick_device
 from ..files import csv_text, write_text
@@ -26,10 +26,12 @@ from .experiment import Scorer, Trainer
 from .frontier import over_cost_warnings
 from .planning import DEFAULT_METHODS as DEFAULT_METHODS
 from debias_nli.study.planning import (
+    by_contents,
     corpus_name,
     data_warnings,
     describe_environment,
     describe_pairs,
+    digest,
     evaluation_sets,
     plan_methods,
     plan_seeds,
@@ -81,14 +83,16 @@ def run(
     distributed: bool = False,  # Share each batch between the processes of `accelerate launch` or `torchrun`
     method_options: Mapping[str, Any] | None = None,  # Such as `{"poe.strength": 1}`
     read_options: Mapping[str, Any] | None = None,  # For `read_pairs`
-    **options: Any,  # Those of `RunConfig`, and `adversaries`
+    **options: Any,  # Those of `RunConfig`, `adversaries`, and those of `read_pairs`
 ) -> RunResult:
     "Train a model for each method and seed, probe and score it, and write a report. Called again, it carries on."
     if distributed:
         team, same = Team(device), {"method_options": method_options, "read_options": read_options, **options}
         where: dict[str, Any] = {"out": out, "device": team.device, "overwrite": overwrite}
         return team.work(partial(run, data, methods, seeds=seeds, eval=eval, max_cost=max_cost, **where, **same))
-    dataset, known, device, read_options = data_name(data), corpus_name(data), pick_device(device), read_options or {}
+    dataset, known, device = data_name(data), corpus_name(data), pick_device(device)
+    reading = {each.name: options.pop(each.name) for each in fields(ReadOptions) if each.name in options}
+    read_options = {**(read_options or {}), **reading}
     given = {**(method_options or {}), **options}
     config = make_config(given, demo=known == "demo")
     plan: dict[str, Any] = {
@@ -105,9 +109,9 @@ def run(
     described = {f"{dataset} {split}": pairs for split, pairs in corpus.items()} | others
     plan["data"] = {name: describe_pairs(pairs) for name, pairs in described.items()}
 
-    key = hashlib.sha256(json.dumps(plan, sort_keys=True).encode()).hexdigest()[:8]
-    folder = RunFolder(out or Path(setting("runs"), f"{dataset}-{key}"))
-    if folder.holds(plan, overwrite) and folder.record()["finished"]:
+    sources = {name: by_contents(plan["options"][name]) for name in ("model", "vectors") if name in plan["options"]}
+    folder = RunFolder(out or Path(setting("runs"), f"{dataset}-{digest(plan)[:8]}"))
+    if folder.holds(plan, overwrite, sources) and folder.record()["finished"]:
         log.info("This run has already finished, so nothing was changed. To do it again, pass --overwrite.")
         return load_run(folder.path)
     if Path(config.model).resolve().is_relative_to(folder.path.resolve() / "models"):
@@ -117,11 +121,12 @@ def run(
     make_learner(config, dls, seed=0)  # A model that cannot be built must not cost the user the run being replaced
     record = {
         "plan": plan,
+        "sources": sources,
         "environment": describe_environment(config, device),
         "warnings": missing + data_warnings(dls, others),
     }
     with folder.locked():
-        if not folder.holds(plan, overwrite):
+        if not folder.holds(plan, overwrite, sources):
             folder.remove()
         folder.remove(".partial-*", "*/.partial-*")
         folder.write_record(record | {"finished": False})

@@ -48,7 +48,7 @@ class RunFolder:
         "Where this model is, or will be, saved."
         return self.path / "models" / f"{method}-{seed}"
 
-    def holds(self, plan: dict[str, Any], overwrite: bool) -> bool:
+    def holds(self, plan: dict[str, Any], overwrite: bool, sources: dict[str, str] | None = None) -> bool:
         "Whether the folder has work on `plan` to carry on from. Refuses a folder that holds something else."
         if self.path.is_file():
             raise InputError(f"{self.path} is a file, and a run needs a folder.")
@@ -58,12 +58,15 @@ class RunFolder:
             return False
         record = self.record()
         has_work = record["finished"] or any(self.path.glob("models/[!.]*")) or any(self.work.glob("[!.]*"))
-        if has_work and not overwrite and record["plan"] != plan:
+        old, new = record["plan"], plan
+        if sources and "sources" in record:
+            old, new = old | {"contents of": record["sources"]}, new | {"contents of": sources}
+        if has_work and not overwrite and old != new:
             raise InputError(
                 f"{self.path} holds {'a finished' if record['finished'] else 'an unfinished'} run with other settings "
-                f"({_first_difference(record['plan'], plan)}). Choose another folder, or pass --overwrite."
+                f"({_first_difference(old, new)}). Choose another folder, or pass --overwrite."
             )
-        return record["plan"] == plan and not (overwrite and record["finished"])
+        return old == new and not (overwrite and record["finished"])
 
     @contextmanager
     def locked(self) -> Iterator[None]:

@@ -19,6 +19,7 @@ from typing import Any
 import pandas as pd
 import torch
 
+from ..data.splits import data_name
 from ..devices import pick_device
 from ..messages import InputError, check_choice, import_extra, log
 from ..settings import setting
@@ -26,6 +27,7 @@ from .estimate import duration, estimate_seconds
 from .grid import Study, expand, make_study, read_study
 from .jobs import Job, StudyData
 from .papers.catalogue import EXPERIMENTS, SCALES, substitutes
+from .planning import digest
 from .run_folder import RunFolder
 from .runners import run_here, run_on_dask, run_on_workers
 from .study_folder import StudyFolder
@@ -69,7 +71,12 @@ class StudyPlan:
             f"{run.run}  {state:>11}  {run.name}" for run, state in zip(self.runs.itertuples(), states, strict=True)
         ]
         left = f"{(~self.runs['done']).sum():,} of {len(self.runs):,} runs to do"
-        return "\n".join([*lines, f"{left}: roughly {duration(self.runs['seconds'].sum())} in one process here."])
+        return "\n".join(
+            [
+                *lines,
+                f"{left}: roughly {duration(self.runs['seconds'].sum())} in one process here, besides the experts.",
+            ]
+        )
 
 
 def _dry_run(jobs: list[Job], pending: list[Job], data: StudyData, device: torch.device) -> StudyPlan:
@@ -149,9 +156,10 @@ def run_study(
     *,
     scale: str | None = None,  # Of a paper's study: `smoke`, `cpu` or `paper`; by default, the setting
     data: Any = None,  # In place of the study's own
+    read_options: Mapping[str, Any] | None = None,  # For `read_pairs`, on top of the study's own
     seeds: int | Sequence[int] | None = None,  # In place of the study's own
     options: Mapping[str, Any] | None = None,  # Set in every run, such as `{"epochs": 1}`
-    allow_substitutes: bool = False,  # At the paper scale, accept other data, vectors or models than the paper's
+    allow_substitutes: bool = False,  # At the paper scale, accept other data, models or options than the paper's
     dry_run: bool = False,  # Only list the runs, and estimate the time
     workers: int | None = None,  # Do the runs on this many local processes
     scheduler: str | None = None,  # Or on the Dask cluster at this address
@@ -163,8 +171,10 @@ def run_study(
     "Train and score every run that is not done yet, and write the report. Returns a `StudyResult`, or a `StudyPlan`."
     grid, named = _resolve(study, scale)
     grid, runs = _overridden(grid, data, seeds, options or {}), Path(setting("runs"))
-    points = expand(grid)
-    default = "-".join(named.values()) if named["name"] else re.sub(r"\W+", "-", grid.title.lower())
+    grid = replace(grid, read_options={**grid.read_options, **(read_options or {})})
+    points, title = expand(grid), re.sub(r"\W+", "-", grid.title.lower())
+    untitled = digest([data_name(grid.data), grid.options, *map(str, points)])[:8]
+    default = "-".join(named.values()) if named["name"] else untitled if grid.title == Study.title else title
     folder = StudyFolder(out or runs / f"study-{default}", store or runs / "store")
     runner = _runner(folder.store, device, keep_weights, workers, scheduler)
     folder.check(None if overwrite else named)

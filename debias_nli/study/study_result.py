@@ -159,7 +159,7 @@ def _add_record(page: Page, record: dict[str, Any]) -> Page:
 def _read_table(file: Path) -> pd.DataFrame:
     text = dict.fromkeys(("method", "dataset", "run", "feature"), str)
     try:
-        return pd.read_csv(file, dtype=text, keep_default_na=False, na_values=[""], float_precision="round_trip")
+        return pd.read_csv(file, dtype=text, keep_default_na=False, na_values=[""])
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot read {file}: {getattr(error, 'strerror', None) or error}") from None
 

@@ -91,6 +91,9 @@ def choose_settings(scorer: Scorer, plan: Mapping[str, Any]) -> tuple[pd.DataFra
     seeds, chosen, names = plan["seeds"], {}, {}
     undialled = [name for name in plan["methods"] if name not in plan["dials"]]
     frontier = [_scores(scorer, name, seeds).assign(setting=math.nan) for name in undialled]
+    rows = len(scorer.sets[scorer.dataset, "dev_hard"])
+    if rows < 30 and any(dial["goal"] == "behaviour" for dial in plan["dials"].values()):
+        log.warning(f"The dev split has only {rows} hard pairs, so the choice of strength is mostly chance.")
     for name, dial in plan["dials"].items():
         tried = _train_settings(scorer, name, dial, seeds)
         frontier += [_scores(scorer, tried[each], seeds).assign(method=name, setting=each) for each in tried]

@@ -2,10 +2,10 @@
 
     python results/scripts/leaderboard.py
 
-Writes results/leaderboard.csv and .json. It carries on where it stopped, and two processes may share the work.
+Writes results/leaderboard.csv and .json. Models that are in the table are skipped, and two processes may share the work.
 """
 
-import json
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from filelock import FileLock, Timeout
 
 from debias_nli import check, load_corpus
 from debias_nli.data.corpora import OUT_OF_DOMAIN
+from debias_nli.files import read_json, write_json, write_text
 from debias_nli.methods.registry import find_dial
 from debias_nli.study.config import make_config
 from debias_nli.study.experiment import Scorer, Trainer
@@ -22,6 +23,7 @@ from debias_nli.study.run_folder import RunFolder
 from debias_nli.study.training import make_loaders
 
 RESULTS, WORK = Path(__file__).parents[1], Path("runs/leaderboard")
+TABLE, RECORDS, KEY = RESULTS / "leaderboard.csv", RESULTS / "leaderboard.json", ["model", "method", "setting", "seed"]
 BERT = {
     "model": "google/bert_uncased_L-2_H-128_A-2",
     "train_rows": 50_000,
@@ -83,24 +85,32 @@ def rows_of(model, method, setting, seed):
             own, controls = rates["pass_rate"][~rates["control"]].item(), rates["pass_rate"][rates["control"]].max()
             for metric, value in (("pass_rate", own), ("best_control", controls)):
                 rows.append({"seed": seed, "dataset": "suites", "split": suite, "metric": metric, "value": value})
-    further = (method, setting) in FURTHER_SETTINGS
-    return [row | {"method": method, "model": model, "setting": setting, "main": not further} for row in rows]
+    return [row | {"method": method, "model": model, "setting": setting} for row in rows]
+
+
+def read_table():
+    return pd.read_csv(TABLE) if TABLE.exists() else pd.DataFrame(columns=KEY)
+
+
+def keys_of(table):
+    return list(table[KEY].fillna({"setting": -1}).itertuples(index=False, name=None))
 
 
 def main():
-    done, files = RunFolder(WORK), ["-".join(map(str, job)) for job in JOBS]
-    for job, file in zip(JOBS, files, strict=True):
-        try:
-            # Methods that start from one model take turns, so that it is trained once.
-            with FileLock(WORK / f"{job[0]}-{job[1].split('+')[0]}-{job[3]}.lock", timeout=0):
-                done.once(file, lambda job=job: rows_of(*job))
-        except Timeout:
-            continue
-        finished = [path for path in (done.work / f"{file}.json" for file in files) if path.exists()]
-        table = pd.DataFrame([row for path in finished for row in json.loads(path.read_text())])
-        table.to_csv(RESULTS / "leaderboard.csv", index=False, float_format="%.5g")
-        records = {path.parts[-3]: json.loads(path.read_text()) for path in sorted(WORK.glob("*/work/record.json"))}
-        (RESULTS / "leaderboard.json").write_text(json.dumps(records, indent=1) + "\n")
+    wanted = keys_of(pd.DataFrame(JOBS, columns=KEY))
+    for job, key in zip(JOBS, wanted, strict=True):
+        # Methods that start from one model take turns, so that it is trained once.
+        with suppress(Timeout), FileLock(WORK / f"{job[0]}-{job[1].split('+')[0]}-{job[3]}.lock", timeout=0):
+            rows = [] if key in keys_of(read_table()) else [pd.DataFrame(rows_of(*job))]
+            with FileLock(WORK / "table.lock"):
+                table = pd.concat([read_table(), *rows])
+                table = table[[key in wanted for key in keys_of(table)]]
+                table["main"] = [key[1:3] not in FURTHER_SETTINGS for key in keys_of(table)]
+                write_text(TABLE, table.to_csv(index=False, float_format="%.5g"))
+                records = read_json(RECORDS) if RECORDS.exists() else {}
+                write_json(
+                    RECORDS, {path.parts[-3]: read_json(path) for path in WORK.glob("*/work/record.json")} | records
+                )
 
 
 if __name__ == "__main__":

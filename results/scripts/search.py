@@ -2,7 +2,8 @@
 
     python results/scripts/search.py
 
-A line is a method and its options. Lines that are in the table are skipped, and two processes may share the work.
+A line is a method and its options, and one in brackets has the options of those below it. Lines that are in the table
+are skipped, and two processes may share the work.
 """
 
 import ast
@@ -11,36 +12,37 @@ from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
+import trial_premises  # noqa: F401
 import trials  # noqa: F401
 from filelock import FileLock, Timeout
 
 from debias_nli import load_corpus, probe
+from debias_nli.files import atomic
 from debias_nli.measure.metrics import answers
 from debias_nli.methods.learner import Diverged
 from debias_nli.methods.registry import make_methods
 from debias_nli.study.config import make_config
 from debias_nli.study.experiment import Trainer
-from debias_nli.study.jobs import digest
+from debias_nli.study.planning import digest
 from debias_nli.study.run_folder import RunFolder
 from debias_nli.study.training import make_loaders
 
 HERE = Path(__file__).parent
 TABLE, WORK = HERE.parent / "search.csv", Path("runs/search")
-OPTIONS = {"dim": 128, "epochs": 1, "precision": "fp32"}
 REVISED = ("snli_revised_premise", "snli_revised_hypothesis")
 OUT_OF_DOMAIN = ("sick", "scitail", "add_one_rte", "dpr")
 
 snli = load_corpus("snli", splits=["train", "dev"])
 corpus = snli | {"test": snli["dev"]}  # The test pairs are never read
 others = {name: load_corpus(name, splits="dev")["dev"] for name in REVISED + OUT_OF_DOMAIN}
-dls = make_loaders(make_config(OPTIONS), corpus, others, "cpu")
+dls = make_loaders(make_config({}), corpus, others, "cpu")
 
 
-def measure(line):
+def measure(model_options, line):
     name, *settings = line.split()
-    options = dict(setting.split("=") for setting in settings)
+    options = dict(setting.split("=") for setting in model_options.split() + settings)
     options = {key: ast.literal_eval(value) if value[0].isdigit() else value for key, value in options.items()}
-    seed, config = options.pop("seed", 0), make_config(OPTIONS | options)
+    seed, config = options.pop("seed", 0), make_config(options)
     methods = make_methods(name, config.method_options)
     # Methods that act after training share the model that they start from.
     of_training = [key for key in options if "." not in key or methods[key.split(".")[0]].changes_training]
@@ -57,7 +59,7 @@ def measure(line):
     def right(predictor, pairs):
         return answers(predictor(pairs), dls.labels, pairs).right
 
-    judge = Trainer(make_config(OPTIONS), dls, folder, record, WORK / "expert-hypothesis").expert
+    judge = Trainer(make_config({}), dls, folder, record, WORK / "expert-hypothesis").expert
     on_dev, scores = right(model, snli["dev"]), {key: right(model, pairs).mean() for key, pairs in others.items()}
     row = {"dev": on_dev.mean(), "dev_hard": on_dev[~right(judge, snli["dev"])].mean()}
     row |= {key: scores[key] for key in REVISED}
@@ -69,22 +71,31 @@ def measure(line):
 
 
 def read_table():
-    return pd.read_csv(TABLE) if TABLE.exists() else pd.DataFrame({"trial": []})
+    return pd.read_csv(TABLE) if TABLE.exists() else pd.DataFrame({"model": [], "trial": []})
+
+
+def read_trials():
+    for line in filter(None, (HERE / "search.txt").read_text().splitlines()):
+        if line.startswith("["):
+            model_options = line.strip("[]")
+        elif not line.startswith("#"):
+            yield model_options, line
 
 
 def try_next():
     "Do the first line that is neither done nor being done, and say whether there was one."
-    for line in filter(None, (HERE / "search.txt").read_text().splitlines()):
+    for trial in read_trials():
         try:
-            with FileLock(WORK / f"{digest(line)}.lock", timeout=0):
-                if line.startswith("#") or line in set(read_table()["trial"]):
+            with FileLock(WORK / f"{digest(trial)}.lock", timeout=0):
+                if trial in read_table().set_index(["model", "trial"]).index:
                     continue
                 try:
-                    row = measure(line)
+                    row = measure(*trial)
                 except Diverged as error:
                     row = {"failed": str(error)}
-                with FileLock(WORK / "table.lock"):
-                    pd.concat([read_table(), pd.DataFrame([{"trial": line} | row])]).to_csv(TABLE, index=False)
+                row = dict(zip(("model", "trial"), trial, strict=True)) | row
+                with FileLock(WORK / "table.lock"), atomic(TABLE) as partial:
+                    pd.concat([read_table(), pd.DataFrame([row])]).to_csv(partial, index=False)
                 return True
         except Timeout:
             continue

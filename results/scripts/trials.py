@@ -12,7 +12,7 @@ from debias_nli.methods.closed_form import ClosedFormAdversary
 from debias_nli.methods.expert_loss import ExpertLoss
 from debias_nli.methods.method import Method, train_beside
 from debias_nli.methods.options import option
-from debias_nli.methods.poe import ProductOfExperts
+from debias_nli.methods.poe import ProductOfExperts, product_logits
 from debias_nli.methods.registry import METHODS
 from debias_nli.models.taps import Tap
 
@@ -165,6 +165,23 @@ class StackedProduct(ProductOfExperts):
 
 
 @dataclass(eq=False, repr=False)
+class ShapedProduct(ProductOfExperts):
+    "A product whose power changes over training, or with whether the expert is right."
+
+    method_name = "shaped"
+
+    start: float = option(1.0, "the power at the first step, as a multiple of that at the last")
+    right: float = option(1.0, "the power where the expert is right, as a multiple of that where it is wrong")
+
+    def after_pred(self) -> None:
+        if self.training:
+            evidence = self.evidence[self.rows]
+            power = self.strength * (self.start + (1 - self.start) * self.pct_train)
+            powers = torch.where(evidence.argmax(dim=1) == self.y, self.right * power, power)
+            self.learn.pred = product_logits(self.pred, evidence, powers[:, None])
+
+
+@dataclass(eq=False, repr=False)
 class ErrorAdversary(ClosedFormAdversary):
     "The closed-form adversary, with the encoder rewarded for its squared error."
 
@@ -198,5 +215,5 @@ class RestartedAdversaries(GradientReversal):
                 weight.data[self.iter // self.every % self.adversaries].uniform_(-bound, bound)
 
 
-_TRIALS = (Views, Edits, BoundedProduct, CalibratedProduct, StackedProduct, ErrorAdversary, RestartedAdversaries)
-METHODS.update({kind.method_name: kind for kind in _TRIALS})
+_PRODUCTS = (BoundedProduct, CalibratedProduct, StackedProduct, ShapedProduct)
+METHODS.update({kind.method_name: kind for kind in (Views, Edits, *_PRODUCTS, ErrorAdversary, RestartedAdversaries)})

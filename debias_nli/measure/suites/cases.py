@@ -125,7 +125,7 @@ def as_cases(
 ) -> pd.DataFrame:
     "`source` as a checked table of cases."
     if isinstance(source, str | Path):
-        return _checked(_read_lines(Path(source)))
+        return _checked(_read_lines(Path(source).expanduser()))
     if not isinstance(source, pd.DataFrame):
         source = make_cases([source] if isinstance(source, Template) else source, seed=seed)
     return _checked(source.reset_index(drop=True))

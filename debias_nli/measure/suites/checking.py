@@ -7,17 +7,17 @@ __all__ = ['select_cases', 'named_predictors', 'check']
 
 # %% ../../../nbs/source/suites/33_checking.ipynb #8e609321
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import pandas as pd
 
 from ...data.labels import TWO_WAY
-from ..analysis import plain
+from ..analysis import named, plain
 from .cases import TEMPLATES, as_cases
 from .controls import score_controls
-from .perturbations import perturbed_cases
+from .perturbations import pairs_to_perturb, perturbed_cases
 from .results import CheckResult
 from .scoring import score_cases
 from .templates import Template
@@ -33,7 +33,7 @@ def select_cases(
     cases: _Cases | None = None,  # Templates, a table of cases or a JSONL file, in place of the built-in ones
     *,
     suites: str | Iterable[str] | None = None,  # Keep only these
-    perturb: pd.DataFrame | None = None,  # Pairs to make the suite `perturbation` from
+    perturb: pd.DataFrame | str | Path | None = None,  # Pairs to make the suite `perturbation` from
     seed: int = 0,  # Decides the words of the cases
 ) -> pd.DataFrame:
     "The cases that `check` runs when it is given these arguments."
@@ -41,7 +41,8 @@ def select_cases(
     if perturb is not None:
         if (table["suite"] == "perturbation").any():
             raise InputError("These cases already have a suite named 'perturbation'.")
-        table = pd.concat([table, perturbed_cases(perturb, seed=seed)])
+        pairs = perturb if isinstance(perturb, pd.DataFrame) else pairs_to_perturb(perturb)
+        table = pd.concat([table, perturbed_cases(pairs, seed=seed)])
     if suites is not None:
         names = [suites] if isinstance(suites, str) else list(suites)
         for name in names or [""]:
@@ -54,15 +55,7 @@ def named_predictors(
     models: Any,  # Whatever `as_predictor` takes, a list of those, or a dictionary from name to one
 ) -> dict[str, Predictor]:
     "`models` as predictors, each under a name of its own."
-    if not isinstance(models, Mapping):
-        listed, models = models if isinstance(models, list | tuple) else [models], {}
-        for position, model in enumerate(listed, 1):
-            name = str(model) if isinstance(model, str | Path) else getattr(model, "__name__", "model")
-            name = name.replace("<lambda>", "model")
-            models[f"{name} ({position})" if name in models else name] = model
-    if not models:
-        raise InputError("Give at least one model.")
-    return {str(name): as_predictor(model) for name, model in models.items()}
+    return {name: as_predictor(model) for name, model in named(models).items()}
 
 # %% ../../../nbs/source/suites/33_checking.ipynb #9468cc85
 def _record(predictors: dict[str, Predictor], cases: pd.DataFrame) -> dict[str, Any]:
@@ -76,7 +69,7 @@ def check(
     cases: _Cases | None = None,  # Templates, a table of cases or a JSONL file, in place of the built-in ones
     *,
     suites: str | Iterable[str] | None = None,  # Run only these
-    perturb: pd.DataFrame | None = None,  # Your own pairs, to test with typos, contractions and other names
+    perturb: pd.DataFrame | str | Path | None = None,  # Pairs or a file, to test with typos, contractions and names
     seed: int = 0,  # Decides the words of the cases
 ) -> CheckResult:
     "Run the behavioural suites on `models`, beside three controls."

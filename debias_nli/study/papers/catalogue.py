@@ -15,7 +15,7 @@ from typing import Any
 import pandas as pd
 
 from ..config import RECIPES
-from ..grid import Point, Study
+from ..grid import Point, Study, expand
 from ..jobs import StudyData
 from . import reweighting, reweighting_cases, stacey_bias, stacey_grids, stacey_transfer
 from .claims import UNTOLD, Findings
@@ -83,10 +83,11 @@ EXPERIMENTS = {
 
 # %% ../../../nbs/source/studies/26_catalogue.ipynb #1daec6fc
 _SNLI_ROWS = {"train": 549_367, "dev": 9842, "test": 9824}
+_JUDGED_ABOVE_OR_HARMLESS = ("model", "vectors", "train_rows", "precision", "trust_remote_code", "allow_pickle")
 
 
 def substitutes(name: str, points: Sequence[Point], data: StudyData) -> list[str]:
-    "A sentence for each way in which the data, the vectors or the pretrained model is not the paper's."
+    "A sentence for each way in which the data, the vectors, the pretrained model or an option is not the paper's."
     config, first = points[0].config, name.startswith("stacey")
     rows = {split: len(pairs) for split, pairs in data.corpus.items()}
     rows["train"] = min(rows["train"], config.train_rows or rows["train"])
@@ -100,4 +101,7 @@ def substitutes(name: str, points: Sequence[Point], data: StudyData) -> list[str
     ours, theirs = Path(getattr(config, option)).name, RECIPES["stacey" if first else "poe-paper"][option]
     if ours.removesuffix(".txt").removesuffix(".zip") != Path(theirs).name:
         found.append(f"The option {option} is {ours}, where the paper has {theirs}.")
-    return found
+    own = expand(EXPERIMENTS[name].study("paper"))[0].config
+    published, given = (each.as_dict() | each.method_options for each in (own, config))
+    changed = [key for key in given if given[key] != published.get(key) and key not in _JUDGED_ABOVE_OR_HARMLESS]
+    return found + [f"The option {key} is {given[key]}, which is not the paper's." for key in changed]

@@ -14,6 +14,7 @@ from IPython.display import HTML, Markdown, display
 
 from ...settings import setting
 from .claims import FAILS, HOLDS, UNTOLD
+from ..study import run_study
 from ..study_result import StudyResult, load_study
 
 # %% ../../../nbs/source/studies/27_paper_pages.ipynb #65dbbf7f
@@ -33,8 +34,6 @@ class PaperStudies:
         "The study `name`."
         if not self.retrain:
             return load_study(Path(self.folder, name))
-        from debias_nli.study.study import run_study  # Reading tables does not need fastai
-
         return run_study(name, Path(setting("runs"), f"{name}-{setting('scale')}"))
 
     def scale(self, name: str) -> Markdown:

@@ -134,7 +134,10 @@ def timing(result: Any) -> Findings:
     times, seconds = training_time(result.results), figure_of(result.results, "train_seconds", "train")
     caption = "Runs that shared a machine with others take longer. The expert's own training is not counted."
     claim = costs_little(
-        "Reweighting is as fast, in percent of the time", 1 - seconds["poe-reweight"] / seconds["baseline"], "+6", 5
+        "Reweighting is as fast, in percent of the time saved",
+        1 - seconds["poe-reweight"] / seconds["baseline"],
+        "+6",
+        5,
     )
     return Findings().table("times", times.table.round(2), caption).figure(times.figure, times.caption).claim(claim)
 
@@ -143,6 +146,7 @@ def behaviour(result: Any) -> Findings:
     "Each suite's pass rate."
     rows = result.results[result.results["dataset"] == "suites"].rename(columns={"split": "suite"})
     rates = rows.pivot_table("value", ["suite", "method", "seed"], "metric", sort=False).reset_index()
+    rates = rates.rename_axis(columns=None)
     with themed(8, 3.2) as (figure, axes):
         draw_means(axes, rates, "suite", "pass_rate", "method", linestyle="none")
         controls = 100 * rates.groupby("suite", sort=False)["best_control"].first()

@@ -64,13 +64,14 @@ def table1(result: Any) -> Findings:
     from_more = [left(dim, 1) - left(dim, most) for dim in (large, small)]
     for_large = {"note": "at 2,048, and none at 256", "refutable": large >= 512}
     against_none, against_one = (left(large, most) - left(large, count) for count in (0, 1))
+    more_left = f"More bias is left at {large} dimensions than at {small}, averaged over the numbers of adversaries"
     for_sizes = {"note": "from 256 to 2,048", "refutable": large >= 512}
     return found.figure(figure, f"Lower is less biased. {_controls(result)}").claim(
         moves(
             f"{most} adversaries leave less than none, at {large}", against_none, -13, note="at 2,048, and -21 at 256"
         ),
         moves(f"{most} adversaries leave less than one, at {large}", against_one, -9, **for_large),
-        moves(f"More bias is left at {large} dimensions than at {small}", by_size[0] - by_size[1], 14.2, **for_sizes),
+        moves(more_left, by_size[0] - by_size[1], 14.2, **for_sizes),
         moves("Extra adversaries help the larger encoding more", from_more[0] - from_more[1], 9, **for_sizes),
     )
 
@@ -100,7 +101,8 @@ def _sweep_claims(runs: pd.DataFrame, baseline: float) -> list[Claim]:
     means = 100 * runs.pivot_table(["fall in bias", "test"], "strength", "adversaries")
     lead = (means["fall in bias"][most] - means["fall in bias"][1]).loc[0.1:].min()
     cost = means["test"][most].min() - 100 * baseline
-    leads = verdict(lead > 2, lead < -2 and runs["dim"].max() >= 512)
+    refutable = runs["dim"].max() >= 512
+    leads = verdict(lead > 2, lead < -2 and refutable)
     return [
         Claim(
             f"{most} adversaries remove more than one, at every λ from 0.1 {which}",
@@ -110,9 +112,9 @@ def _sweep_claims(runs: pd.DataFrame, baseline: float) -> list[Claim]:
         ),
         Claim(
             f"{most} keep the accuracy at every λ {which}",
-            "no loss",
+            "no loss, at 2,048",
             f"{cost:+.1f} at worst",
-            verdict(cost > -2, cost < -5),
+            verdict(cost > -2, cost < -5 and refutable),
         ),
     ]
 

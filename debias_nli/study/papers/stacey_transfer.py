@@ -48,6 +48,7 @@ def hard(result: Any) -> Findings:
             1.6,
             significant=gains[2],
             note="at 2,048",
+            refutable=runs["dim"].max() >= 512,
         )
     )
 
