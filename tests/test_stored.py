@@ -11,15 +11,19 @@ from debias_nli import load_predictor, load_run, load_study, run, run_study
 FIXTURES = Path(__file__).parent / "fixtures"
 
 
-@pytest.mark.parametrize("method", ["baseline", "adversarial", "poe+subtract"])
-def test_a_saved_model_predicts_what_it_did(method):
-    expected = pd.read_csv(FIXTURES / "predictions-0.1.0.csv").query("method == @method")
-    predictor = load_predictor(FIXTURES / "run-0.1.0" / "models" / f"{method}-0")
+SAVED = {"0.1.0": ["baseline", "adversarial", "poe+subtract"], "0.3.0": ["recommended", "erase"]}
+
+
+@pytest.mark.parametrize(("version", "method"), [(version, method) for version in SAVED for method in SAVED[version]])
+def test_a_saved_model_predicts_what_it_did(version, method):
+    expected = pd.read_csv(FIXTURES / f"predictions-{version}.csv").query("method == @method")
+    predictor = load_predictor(FIXTURES / f"run-{version}" / "models" / f"{method}-0")
     assert predictor(expected) == pytest.approx(expected[list(predictor.labels)].to_numpy(), abs=1e-6)
 
 
 def test_a_finished_run_shows_its_report():
     assert "poe+subtract" in load_run(FIXTURES / "run-0.1.0")._repr_html_()
+    assert "The trade-off" in load_run(FIXTURES / "run-0.3.0")._repr_html_()
 
 
 def test_the_same_command_still_recognises_its_run(tmp_path):
