@@ -2,7 +2,7 @@
 
     python results/scripts/leaderboard.py
 
-Writes results/leaderboard.csv and .json. Models that are in the table are skipped, and two processes may share the work.
+Writes results/leaderboard.csv and .json. Models in the table are skipped, and two processes may share the work.
 """
 
 from contextlib import suppress
@@ -39,20 +39,21 @@ FINALISTS = [
     ("recommended", 0.3),
     ("other-premises", 0.5),
     ("other-premises+erase", 0.5),
+    ("other-premises+closed-form+erase", 0.1),
+    ("focal", 0.75),
 ]
 OTHERS = [
     ("erase", None),
     ("subtract", 0.2),
     ("adversarial", 0.5),
     ("closed-form", 0.5),
-    ("focal", 0.5),
-    ("filter", 0.3),
+    ("filter", 0.1),
     ("poe-reweight", 1.5),
     ("learned-mixin", None),
     ("confidence", None),
     ("erase-layer", None),
 ]
-FURTHER_SETTINGS = [("recommended", 0.6), ("poe", 0.8), ("subtract", 0.4)]
+FURTHER_SETTINGS = [("recommended", 0.6), ("poe", 0.8), ("subtract", 0.4), ("focal", 0.5), ("filter", 0.3)]
 JOBS = [
     *(("bilstm", *method, seed) for seed in range(5) for method in FINALISTS),
     *(("bilstm", *method, 0) for method in OTHERS),

@@ -49,7 +49,8 @@ def measure(model_options, line):
     folder = RunFolder(WORK / digest({key: options[key] for key in of_training}))
     record = {"plan": {"methods": [], "options": {}, "data": {}}, "environment": {}}
     trainer = Trainer(config, dls, folder, record, WORK / f"expert-{config.expert}")
-    started, model = time.process_time(), trainer.model(trainer.trained_as(name), seed)
+    with FileLock(folder.path / f"{trainer.trained_as(name)}-{seed}.lock"):
+        started, model = time.process_time(), trainer.model(trainer.trained_as(name), seed)
     for method in methods.values():
         if not method.changes_training:
             method.prepare(trainer, seed)
