@@ -16,7 +16,6 @@ import fastai.callback.schedule  # noqa: F401
 import numpy as np
 import pandas as pd
 import torch
-from .overheads import LeanLearner, LossOnDevice
 from fastai.learner import Learner
 from fastai.losses import CrossEntropyLossFlat
 from fastai.metrics import accuracy
@@ -27,6 +26,7 @@ from torch import nn
 from ..data.batches import LSTMS, PairLoaders
 from ..messages import InputError
 from .method import Method, PlainErrors
+from .overheads import LeanLearner, LossOnDevice
 from ..models.bi_encoder import infersent
 from ..models.neural_predictor import NeuralPredictor
 from ..models.transformers import cross_encoder, transformer_bi_encoder
