@@ -72,7 +72,8 @@ def main(arguments: argparse.Namespace) -> int:
     from debias_nli.measure.suites.perturbations import pairs_to_perturb
 
     suites = None if arguments.suites is None else [name.strip() for name in arguments.suites.split(",")]
-    pairs = arguments.perturb and pairs_to_perturb(arguments.perturb, arguments.split, **read_options(arguments))
+    reading = read_options(arguments)
+    pairs = pairs_to_perturb(arguments.perturb, arguments.split, **reading) if arguments.perturb else None
     cases = select_cases(arguments.cases, suites=suites, perturb=pairs, seed=arguments.seed)
     if arguments.export:
         write_cases(cases, arguments.export)

@@ -36,11 +36,11 @@ class _Data:
 
     def __post_init__(self) -> None:
         self.name = data_name(self.source)
-        self.is_corpus = isinstance(self.source, str) and self.source in CORPUS_NAMES
+        is_corpus = isinstance(self.source, str) and self.source in CORPUS_NAMES
         is_folder = (
             isinstance(self.source, str | Path) and self.source != "" and Path(self.source).expanduser().is_dir()
         )
-        if not (self.is_corpus or is_folder or isinstance(self.source, Mapping)):  # One file, which is read only once
+        if not (is_corpus or is_folder or isinstance(self.source, Mapping)):  # One file, which is read only once
             splits = load_splits(self.source, **self.options)
             self.source, self.options = splits.get("all", splits), {}
 

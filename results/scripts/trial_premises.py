@@ -13,7 +13,6 @@ from debias_nli.methods.expert_loss import KnowsRows
 from debias_nli.methods.options import option
 from debias_nli.methods.other_premises import partial_losses
 from debias_nli.methods.registry import METHODS
-from debias_nli.models.taps import Tap
 
 ENTAILS, NOT_ENTAILED = (True, False, False), (False, True, True)
 NEGATIONS = {"no", "not", "nobody", "none", "nothing", "never", "alone", "one", "two", "three", "four", "five", "empty"}
@@ -81,7 +80,7 @@ class NewPremises(KnowsRows):
 
     def before_batch(self) -> None:
         super().before_batch()
-        self.tap = Tap(self.model.features) if self.training else None
+        self.listen(self.model.features if self.training else None)
 
     def before_backward(self) -> None:
         self.tap.remove()

@@ -14,7 +14,6 @@ from debias_nli.methods.method import Method, train_beside
 from debias_nli.methods.options import option
 from debias_nli.methods.poe import ProductOfExperts, product_logits
 from debias_nli.methods.registry import METHODS
-from debias_nli.models.taps import Tap
 
 
 @dataclass(eq=False, repr=False)
@@ -35,7 +34,7 @@ class Views(Method):
     retrieved: int = option(2, "how many of the labels, in order, count as a match for retrieval")
 
     def before_batch(self) -> None:
-        self.tap = Tap(self.model.features)
+        self.listen(self.model.features)
 
     def after_loss(self) -> None:
         self.tap.remove()
@@ -89,7 +88,7 @@ class Edits(Method):
         train_beside(self.learn, "overlap", self.reader)
 
     def before_batch(self) -> None:
-        self.tap = Tap(self.model.features)
+        self.listen(self.model.features)
 
     def after_loss(self) -> None:
         self.tap.remove()
@@ -150,7 +149,7 @@ class StackedProduct(ProductOfExperts):
 
     def before_batch(self) -> None:
         super().before_batch()
-        self.tap = Tap(self.model.encoder)
+        self.listen(self.model.encoder)
 
     def after_pred(self) -> None:
         self.tap.remove()
