@@ -24,6 +24,7 @@ from debias_nli.data.splits import load_data, load_splits
 E, N, C, NOT = "entailment", "neutral", "contradiction", "not_entailment"
 PREMISE, HYPOTHESIS = '"Mind the step, she said.', "Someone spoke."
 SPLITS = ("train", "dev", "test")
+MULTINLI_SHA256 = "049f507b9e36b1fcb756cfd5aeb3b7a0cfcb84bf023793652987f7e7e0957822"
 
 
 def zipped(members):
@@ -107,7 +108,7 @@ def published_files():
             ["Logic", "Premise", "Hypothesis", "Label"], ["", PREMISE, HYPOTHESIS, N], end="\r\n"
         ),
         "joci.csv.zip": zipped({"joci.csv": joci.to_csv(index=False), "__MACOSX/._joci.csv": "\0"}),
-        "SciTailV1.zip": zipped({f"SciTailV1/tsv_format/scitail_1.0_{split}.tsv": scitail for split in SPLITS}),
+        "SciTailV1.1.zip": zipped({f"SciTailV1.1/tsv_format/scitail_1.0_{split}.tsv": scitail for split in SPLITS}),
         "SICK.zip": zipped({"readme.txt": "About SICK", "SICK.txt": sick}),
         "heuristics_evaluation_set.txt": tsv(
             ["gold_label", "sentence1", "sentence2", "heuristic"],
@@ -165,6 +166,9 @@ def server(private_settings, monkeypatch, tmp_path):
         return transfer(self, f"http://127.0.0.1:{state.port}/{Remote(url).name}", *rest)
 
     monkeypatch.setattr(pooch.HTTPDownloader, "__call__", on_loopback)
+    # The invented MultiNLI archive passes for the publisher's.
+    checksums, file_hash = {hashlib.sha256(FILES["multinli_1.0.zip"]).hexdigest(): MULTINLI_SHA256}, pooch.file_hash
+    monkeypatch.setattr(pooch, "file_hash", lambda path: checksums.get(file_hash(path), file_hash(path)))
     monkeypatch.setattr(downloads, "_PAUSES", (0, 0))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.delenv("DEBIAS_NLI_OFFLINE", raising=False)
@@ -210,6 +214,19 @@ def test_the_multinli_sets_share_one_download_and_lend_each_other_a_dev_split(se
     assert load_corpus("mnli_matched")["dev"]["label"].tolist() == [C]
     assert list(load_splits("mnli_matched")) == ["test"]
     assert server.requests == ["multinli_1.0.zip"]
+
+
+def test_another_archive_is_not_taken_for_multinli(server):
+    server.faults = [FILES["snli_1.0.zip"]] * 3
+    with pytest.raises(MissingCorpus, match="the checksum is wrong"):
+        load_corpus("mnli")
+
+
+def test_scitail_comes_from_its_current_archive_unless_the_first_is_on_disk(server):
+    expected = load_corpus("scitail")["test"]
+    assert server.requests == ["SciTailV1.1.zip"]
+    (server.cache / "scitail/SciTailV1.1.zip").rename(server.cache / "scitail/SciTailV1.zip")
+    assert load_corpus("scitail", download=False)["test"].equals(expected)
 
 
 def test_snli_with_a_wrong_checksum_falls_back_to_its_second_source(server, capsys):

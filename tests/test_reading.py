@@ -13,6 +13,7 @@ import zipfile
 from argparse import ArgumentParser
 from pathlib import Path
 from types import SimpleNamespace
+from xml.sax.saxutils import escape
 
 import pandas as pd
 import pyarrow as pa
@@ -70,6 +71,24 @@ def workbook(**sheets):
             sheet.append(row)
     book.save(saved := io.BytesIO())
     return saved.getvalue()
+
+
+def feather(frame):
+    frame.to_feather(saved := io.BytesIO())
+    return saved.getvalue()
+
+
+def as_r_writes(separator):
+    rows = [HEADER, *([str(at), *row] for at, row in enumerate(ROWS, 1))]
+    return "".join(separator.join('"' + cell.replace('"', '\\"') + '"' for cell in row) + "\n" for row in rows)
+
+
+def rte(verdicts, attribute="entailment"):
+    pairs = (
+        f'<pair id="{at}" {attribute}="{said}">\n<t>{escape(row[0])}</t>\n<h>{escape(row[1])}</h>\n</pair>'
+        for at, (row, said) in enumerate(zip(ROWS, verdicts, strict=True))
+    )
+    return f'<!DOCTYPE entailment-corpus SYSTEM "rte.dtd">\n<entailment-corpus>{"".join(pairs)}</entailment-corpus>'
 
 
 @pytest.fixture
@@ -144,6 +163,32 @@ SAME_PAIRS = {
     "one.zip": zipped({"a/pairs.tsv": literal(), "a/README.txt": "Hello", "__MACOSX/a/._pairs.tsv": "\0"}),
     "workbook.zip": zipped({"pairs.xlsx": workbook(Pairs=[HEADER, *ROWS])}),
     "infersent.zip": zipped(INFERSENT),
+    "plain.feather": feather(FRAME),
+    "r.tsv": as_r_writes("\t"),
+    "r.csv": as_r_writes(","),
+    "r.txt": as_r_writes(" "),
+    "r-named-rows.tsv": literal([["id", *HEADER], *([f"row{at}", "7", *row] for at, row in enumerate(ROWS))]),
+    "unnamed-last-column.csv": delimited([["id", *HEADER], *([at, *row, "ok"] for at, row in enumerate(ROWS))]),
+    "comment.csv": "# premise, hypothesis, label\n# by us, in May\n" + delimited(),
+    "comment.tsv": "Its columns are premise, hypothesis, label\n" + literal(),
+    "comment-no-header.tsv": "# batch 1\tchecked\n" + literal(ROWS),
+    "commented-header.csv": "# " + delimited(),
+    "glue.tsv": literal(
+        [["sentence1", "sentence2", "label1", "gold_label"]]
+        + [[p, h, *["entailment"] * votes, y] for (p, h, y), votes in zip(ROWS, [1, 5, 4, 1], strict=True)]
+    ),
+    "facts.jsonl": "".join(
+        json.dumps({"claim": h, "evidence": p.split(" ", 1), "label": y}) + "\n"
+        for (p, h, _), y in zip(ROWS, ["SUPPORTS", "NOT ENOUGH INFO", "REFUTES", "NOT_ENOUGH_INFO"], strict=True)
+    ),
+    "facts.parquet": FRAME.assign(premise=[row[0].split(" ", 1) for row in ROWS]).to_parquet(),
+    "qnli.tsv": literal([["question", "sentence", "label"], *([h, p, y] for p, h, y in ROWS)]),
+    "named-numbers.csv": FRAME.assign(label=[2, 1, 0, 1], label_text=FRAME["label"]).to_csv(index=False),
+    "named-from-one.parquet": FRAME.assign(label=[1, 3, 2, 3], LabelName=FRAME["label"].str.upper()).to_parquet(),
+    "batches.json": json.dumps({"first": RECORDS[:1], "second": RECORDS[1:]}),
+    "fields.json": json.dumps({"fields": dict.fromkeys(HEADER, "string"), "data": RECORDS}),
+    "rte3.xml": rte(["YES", "UNKNOWN", "NO", "UNKNOWN"]),
+    "rte4.xml.gz": gzip.compress(rte([row[2].upper().replace("NEUTRAL", "UNKNOWN") for row in ROWS]).encode()),
     "one.tgz": tarred("./pairs.csv", delimited()),
 }
 
@@ -174,7 +219,18 @@ REFUSED = {
     "cut.jsonl": (JSONL[:-9], "line 4, is not valid JSON"),
     "cut-first.jsonl": ('{"premise": "a\n' + JSONL, "line 1, is not valid JSON"),
     "scalar.jsonl": (JSONL + "7\n", "line 5, is not an object"),
-    "tokens.jsonl": (JSONL + '{"premise": ["a"], "hypothesis": "b", "label": "e"}', "line 5: the premise is a list"),
+    "tokens.jsonl": (JSONL + '{"premise": "a", "hypothesis": ["b"], "label": "e"}', "line 5: the hypothesis is a"),
+    "pointers.jsonl": ('{"evidence": [[7, "Page", 0]], "claim": "b", "label": "SUPPORTS"}', "--premise-column"),
+    "two-names.jsonl": (JSONL + '{"sentence1": "a", "sentence2": "b", "label": "e"}', "but 'sentence1' at line 5"),
+    "two-names.csv": ("premise,hypothesis,label,text\na,b,e,\n,b,e,a\n", "but 'text' at line 3"),
+    "moved.csv": ("premise,hypothesis,vote,label\na,b,neutral,neutral,entailment\n", "could be 'neutral' or 'ent"),
+    "moved-number.csv": ("premise,hypothesis,vote,label,id\na,b,0,0,2,a7\n", "line 2, has 6 cells"),
+    "moved-none.csv": ("premise,hypothesis,vote,label\na,b,neutral,neutral,-\n", "could be 'neutral' or '-'"),
+    "swallowed-numbers.csv": ('premise,hypothesis,label\n"One,Two,0\nThree",Four,2\n', "down to line 3"),
+    "swallowed-spaced.csv": ('premise, hypothesis, label\n"One, Two, neutral\nThree", Four, neutral\n', "to line 3"),
+    "other.xml": ("<rows><row premise='a'/></rows>", "is XML, which is read only as RTE's"),
+    "cut.xml": ("<?xml version='1.0'?>\n<entailment-corpus><pair>", "not valid XML (no element found: line 2"),
+    "cut.feather": (feather(FRAME)[:-30], "not a sound Arrow file"),
     "surrogate.jsonl": (JSONL + '{"premise": "\\ud83d", "hypothesis": "b", "label": "e"}', "line 5, has half"),
     "deep.jsonl": (JSONL + '{"a": ' + "[" * 200 + "]" * 200 + "}", "line 5, is nested deeper"),
     "deeper.json": ("[" * 100_000, "nested deeper"),
@@ -354,10 +410,71 @@ def test_a_first_pair_is_never_silently_taken_for_a_header(read, capsys):
 
 
 def test_a_line_break_that_looks_like_a_swallowed_row_can_be_confirmed(read):
-    text = delimited([HEADER[:2], ["One, two\nthree", "It counts."]])
+    text = delimited([HEADER[:2], ["One,two\nthree", "It counts."]])
     with pytest.raises(InputError, match="--quoting csv"):
         read("verse.csv", text, labelled=False)
-    assert read("verse.csv", text, labelled=False, quoting="csv")["premise"].tolist() == ["One, two\nthree"]
+    assert read("verse.csv", text, labelled=False, quoting="csv")["premise"].tolist() == ["One,two\nthree"]
+
+
+@pytest.mark.parametrize(
+    "premise", ["Add 7, 1, 2, 0\nand 3, 4, 5", "Say entailment, neutral, or no\nnow", "1,000,000\nb"]
+)
+def test_a_line_break_in_a_quoted_cell_is_only_that(read, premise):
+    rows = [[premise, "One, two, 3\r\nfour.", "neutral"], *ROWS]
+    assert rows_of(read("verse.csv", delimited([HEADER, *rows]))) == rows
+
+
+def test_prose_over_two_lines_needs_no_label_to_be_read(read):
+    assert len(read("verse.csv", delimited([HEADER[:2], ["One, two\nthree", "It counts."]]), labelled=False)) == 1
+
+
+@pytest.mark.parametrize(("attribute", "yes", "no"), [("entailment", "YES", "NO"), ("value", "TRUE", "FALSE")])
+def test_rtes_no_is_not_a_contradiction_when_there_are_two_classes(read, attribute, yes, no):
+    assert (
+        read("rte.xml", rte([yes, no, no, no], attribute))["label"].tolist() == ["entailment"] + ["not_entailment"] * 3
+    )
+
+
+def test_a_claim_with_no_evidence_is_kept_and_mentioned(read, capsys):
+    pairs = read("facts.jsonl", '{"claim": "Owls swim.", "evidence": [], "label": "NEI"}')
+    assert rows_of(pairs) == [["", "Owls swim.", "neutral"]]
+    assert "a missing sentence was left empty" in capsys.readouterr().err
+
+
+def test_lists_that_may_be_different_tasks_are_not_joined(read):
+    numbered = {"three": FRAME.assign(label=[0, 1, 2, 1]), "two": FRAME.assign(label=[0, 1, 1, 1])}
+    tasks = {task: frame.to_dict("records") for task, frame in numbered.items()}
+    renamed = FRAME.set_axis(["sentence", "question", "label"], axis=1).to_dict("records")
+    for document in [tasks, {"a": RECORDS, "b": renamed}, {"a": RECORDS, "more": {"b": RECORDS}}]:
+        with pytest.raises(InputError, match=r"\(4\), '.*' \(4\). Which should be read\? Pass --sheet"):
+            read("tasks.json", json.dumps(document))
+    assert rows_of(read("tasks.json", json.dumps(tasks), sheet="three")) == ROWS
+    assert len(read("splits.json", json.dumps({"train": tasks["three"], "test": tasks["three"]}))) == 8
+
+
+def test_a_list_that_is_not_read_is_counted(read, capsys):
+    pairs = read("mixed.json", json.dumps({"nli": RECORDS, "qa": [{"q": "Who?", "a": "Me."}] * 3}))
+    assert rows_of(pairs) == ROWS and pairs.attrs["dropped"] == {"in another list": 3}
+    assert "Warning: mixed.json: the list 'qa' was not read" in capsys.readouterr().err
+
+
+def test_numbers_are_never_read_against_a_column_that_names_them():
+    numbered, names = FRAME.assign(label=[2, 1, 0, 1]), FRAME["label"].tolist()
+    with pytest.raises(InputError, match="the label 1 is called both"):
+        read_pairs(numbered.assign(label_text=[*names[:3], "entailment"]))
+    with pytest.raises(InputError, match="from 0, are 'no', 'maybe', 'yes'"):
+        read_pairs(numbered.assign(label_text=["yes", "maybe", "no", "maybe"]))
+    with pytest.raises(InputError, match="'answer' .* --label-map 0=contradiction,1=neutral,2=entailment"):
+        read_pairs(numbered.assign(answer=names))
+    features = {"label": SimpleNamespace(names=["entailment", "neutral", "contradiction"])}
+    with pytest.raises(InputError, match="is called both"):
+        read_pairs(SimpleNamespace(features=features, to_pandas=lambda: numbered.assign(label_text=names)))
+    mapped = read_pairs(numbered.assign(label_text=names), label_map="0=e,1=n,2=n")
+    assert mapped["label"].tolist() == ["neutral", "neutral", "entailment", "neutral"]
+
+
+def test_a_models_wrong_answers_do_not_change_what_numbers_mean():
+    assert rows_of(read_pairs(FRAME.assign(label=[0, 1, 2, 1], prediction="contradiction"))) == ROWS
 
 
 def test_records_under_their_ids_keep_them(read):
@@ -431,3 +548,10 @@ def test_real_layouts(real_layouts):
     assert sentences("snli_1.0_dev.txt") == sentences("kaggle_snli_1.0_dev.csv") == expected[:39]
     for name in ["infersent", "hub_export_esnli_valid.jsonl"]:
         assert [row[2] for row in sentences(name)] == [row[2] for row in expected]
+
+
+@pytest.mark.parametrize("neutral", ["NOT ENOUGH INFO", "not_enough_info", "NEI"])
+def test_a_fact_checkers_classes_name_a_checkpoints_columns(neutral):
+    from debias_nli.models.hub import match_labels
+
+    assert match_labels(["SUPPORTS", "REFUTES", neutral]) == (("entailment", "neutral", "contradiction"), [0, 2, 1])

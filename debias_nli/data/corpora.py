@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CORPUS_NAMES', 'OUT_OF_DOMAIN', 'TRANSFER_SETS', 'corpora', 'MissingCorpus', 'default_splits', 'load_corpus']
 
-# %% ../../nbs/source/data/14_corpora.ipynb #c7cf69b8
+# %% ../../nbs/source/data/14_corpora.ipynb #55efb09e
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,9 +15,8 @@ import pandas as pd
 
 from . import publishers
 from .downloads import DownloadError, Remote, by_hand, fetch, hub_url
-from .folders import SPLITS, split_name
 from .formats import DATA_SUFFIXES, data_files, read_table
-from .names import ReadOptions
+from .names import SPLITS, ReadOptions, split_name
 from .reading import pairs_from_table, read_pairs
 from .sources import DataFile, list_files
 from .synthetic import demo_corpus
@@ -25,7 +24,7 @@ from .tables import Table
 from ..messages import InputError, MissingSplit, check_choice, log
 from ..settings import setting
 
-# %% ../../nbs/source/data/14_corpora.ipynb #88dcb404
+# %% ../../nbs/source/data/14_corpora.ipynb #f4b180df
 _Source = tuple[Remote, str]  # What to download, and the name of the split's file, which may be inside it
 
 
@@ -56,8 +55,15 @@ def _snli_sources(split: str) -> list[_Source]:
     return [(archive, f"snli_1.0_{split}.jsonl"), (archive, f"snli_1.0_{split}.txt"), (mirror, shard)]
 
 
+def _scitail_sources(split: str) -> list[_Source]:
+    # The first release's archive may be in a user's cache or data folder.
+    archives = [f"http://data.allenai.org.s3.amazonaws.com/downloads/SciTailV{number}.zip" for number in ("1.1", "1")]
+    return [(Remote(url), f"tsv_format/scitail_1.0_{split}.tsv") for url in archives]
+
+
 def _mnli(same_as: dict[str, str], **parts: str) -> _Corpus:
-    archive = Remote("https://cims.nyu.edu/~sbowman/multinli/multinli_1.0.zip")
+    checksum = "049f507b9e36b1fcb756cfd5aeb3b7a0cfcb84bf023793652987f7e7e0957822"
+    archive = Remote("https://cims.nyu.edu/~sbowman/multinli/multinli_1.0.zip", checksum)
     sources = {
         split: [(archive, f"multinli_1.0_{part}.{kind}") for kind in ("jsonl", "txt")] for split, part in parts.items()
     }
@@ -78,7 +84,7 @@ def _revised(side: str) -> _Corpus:
     sources = _loose(f"{_GITHUB}/acmi-lab/counterfactually-augmented-data/HEAD/NLI/revised_{side}/{{}}.tsv")
     return _Corpus(3, "Kaushik et al. 2020", "Apache-2.0", sources, publishers.read_quoted)
 
-# %% ../../nbs/source/data/14_corpora.ipynb #eb2b9b80
+# %% ../../nbs/source/data/14_corpora.ipynb #24e0edb9
 _ASK = "see the publisher"
 _GITHUB = "https://raw.githubusercontent.com"
 _CORPORA = {
@@ -134,9 +140,7 @@ _CORPORA = {
         2,
         "Khot et al. 2018",
         _ASK,
-        _inside(
-            Remote("http://data.allenai.org.s3.amazonaws.com/downloads/SciTailV1.zip"), "tsv_format/scitail_1.0_{}.tsv"
-        ),
+        {split: _scitail_sources(split) for split in SPLITS},
         publishers.read_scitail,
     ),
     "sick": _Corpus(

@@ -5,19 +5,19 @@
 # %% auto #0
 __all__ = ['read_delimited']
 
-# %% ../../nbs/source/data/05_delimited.ipynb #bcc4bd3e
+# %% ../../nbs/source/data/05_delimited.ipynb #fb2ada9c
 import csv
 import itertools
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from .names import ReadOptions, candidate_columns, is_header
+from .names import ReadOptions, candidate_columns, is_header, label_name
 from .sources import MAX_COLUMNS, MAX_LINE, DataFile, open_text
-from .tables import HEAD_ROWS, Table, check_width, find_start, is_label, table_from_rows
+from .tables import HEAD_ROWS, Table, check_width, find_start, header_rank, is_label, table_from_rows
 from ..messages import InputError, log
 
-# %% ../../nbs/source/data/05_delimited.ipynb #2041fc66
+# %% ../../nbs/source/data/05_delimited.ipynb #b8c4c3e0
 _SEPARATORS = "\t,;|"
 
 
@@ -26,9 +26,14 @@ def _cells(line: str, separator: str) -> list[str]:
 
 
 def _find_separator(head: Sequence[str], options: ReadOptions) -> str:
-    for line, separator in itertools.product(head, _SEPARATORS):
-        if 0 < line.count(separator) < MAX_COLUMNS and is_header(_cells(line, separator), options):
-            return separator
+    headers = [
+        (header_rank(_cells(line, separator), options), separator)
+        for line in head
+        for separator in _SEPARATORS + " " * bool(re.fullmatch(r'"[^"]*"( "[^"]*")+\s*', line))
+        if 0 < line.count(separator) < MAX_COLUMNS
+    ]
+    if headers and (best := max(headers, key=lambda header: header[0]))[0][0]:
+        return best[1]
 
     def agreeing_lines(separator: str) -> int:
         widths = Counter(len(_cells(line, separator)) for line in head if separator in line)
@@ -36,12 +41,18 @@ def _find_separator(head: Sequence[str], options: ReadOptions) -> str:
 
     return max(_SEPARATORS, key=agreeing_lines)
 
-# %% ../../nbs/source/data/05_delimited.ipynb #84f2b8d4
-def _swallows_rows(cells: Sequence[str], first: Sequence[str], separator: str, options: ReadOptions) -> bool:
-    lines = [line.split(separator) for line in re.split(r"[\r\n]+", separator.join(cells))]
+# %% ../../nbs/source/data/05_delimited.ipynb #a7d6d9c0
+def _swallows_rows(
+    cells: Sequence[str], first: Sequence[str], separator: str, options: ReadOptions, padded: bool = False
+) -> bool:
+    spaced = padded or separator == "\t" or any(cell.startswith(" ") for cell in cells[1:])
+    boundary = re.escape(separator) + ("" if spaced else "(?! )")
+    lines = [re.split(boundary, line) for line in re.split(r"[\r\n]+", separator.join(cells))]
     if is_header(first, options) and not candidate_columns(first, options)["label"]:
         return all(len(line) == len(first) for line in lines)
-    return sum(len(line) >= len(first) and any(is_label(cell, options) for cell in line) for line in lines) > 1
+    spelt = any(label_name(cell) and is_label(cell, options) for cell in cells)  # If so, a number is no label
+    labels = ([cell for cell in line if is_label(cell, options)] for line in lines if len(line) >= len(first))
+    return sum(any(label_name(cell) or not spelt for cell in found) for found in labels) > 1
 
 # %% ../../nbs/source/data/05_delimited.ipynb #38878f35
 def _quote_signs(lines: Iterator[tuple[int, str]], first: Sequence[str], options: ReadOptions) -> dict[str, int]:
@@ -91,17 +102,17 @@ def _tsv_quoting(title: str, signs: dict[str, int]) -> str:
     )
     return "none" if kept else "csv"
 
-# %% ../../nbs/source/data/05_delimited.ipynb #44562690
+# %% ../../nbs/source/data/05_delimited.ipynb #afd3fc9c
 def _quoted_rows(
     title: str, lines: Iterator[str], offset: int, separator: str, first: str, options: ReadOptions
 ) -> Iterator[tuple[int, list[str]]]:
-    names, done = _cells(first, separator), 0
-    reader = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=_is_padded(first, separator, options))
+    names, padded, done = _cells(first, separator), _is_padded(first, separator, options), 0
+    reader = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=padded)
     # A writer that quotes every cell, or a user who says that quotes are CSV's, leaves no room for doubt.
     trusted = options.quoting == "csv" or first.count('"') >= 2 * len(names)
     try:
         for cells in reader:
-            if reader.line_num > done + 1 and not trusted and _swallows_rows(cells, names, separator, options):
+            if reader.line_num > done + 1 and not trusted and _swallows_rows(cells, names, separator, options, padded):
                 meant = "if that is one row, pass --quoting csv"
                 raise csv.Error(f"it swallows the rows down to line {offset + reader.line_num:,}; {meant}")
             yield offset + done + 1, cells
@@ -117,7 +128,7 @@ def _is_padded(first: str, separator: str, options: ReadOptions) -> bool:
     spaced = f"{separator} " in first or f" {separator}" in first
     return spaced and is_header(_cells(first, separator), options)
 
-# %% ../../nbs/source/data/05_delimited.ipynb #0900c5fa
+# %% ../../nbs/source/data/05_delimited.ipynb #e8045c22
 def read_delimited(file: DataFile, encoding: str, options: ReadOptions) -> Table:
     "Read a file whose cells are separated by tabs, commas, semicolons or bars."
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
@@ -134,7 +145,10 @@ def read_delimited(file: DataFile, encoding: str, options: ReadOptions) -> Table
             with open_text(file, encoding) as again:
                 numbered = itertools.islice(enumerate(again, 1), start, None)
                 quoting = _tsv_quoting(str(file), _quote_signs(numbered, head_rows[start], options))
-        lines = itertools.chain(head[start:], text)
+        lines: Iterator[str] = itertools.chain(head[start:], text)
+        widths = [len(cells) for cells in head_rows[start : start + 2]]
+        if has_header and first.startswith('"') and widths[0] < widths[-1] and quoting != "none":
+            lines = (line.replace('\\"', '""') for line in lines)  # R, known by its row names, escapes a quote so
         rows: Iterator[tuple[int, list[str]]]
         if quoting == "none":
             rows = enumerate((line.rstrip("\r\n").split(separator) for line in lines), start + 1)

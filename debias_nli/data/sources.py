@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['MAX_BYTES', 'MAX_EXPANSION', 'MAX_ROWS', 'MAX_LINE', 'MAX_COLUMNS', 'MAX_NESTING', 'MAX_DOCUMENT', 'check_size',
-           'DataFile', 'list_files', 'open_text', 'check_text']
+           'enough_memory', 'DataFile', 'list_files', 'open_text', 'check_text']
 
 # %% ../../nbs/source/data/02_sources.ipynb #b2d1d85d
 import bz2
@@ -25,14 +25,14 @@ from typing import IO, Any
 
 from ..messages import InputError, log
 
-# %% ../../nbs/source/data/02_sources.ipynb #74bccb62
+# %% ../../nbs/source/data/02_sources.ipynb #f843b0a0
 MAX_BYTES = 16 * 2**30  # Of one file, unpacked
 MAX_EXPANSION = 100  # Unpacked size over packed size, for anything that unpacks to more than 256 MiB
 MAX_ROWS = 50_000_000
 MAX_LINE = 2**24  # Characters in a line or a cell
 MAX_COLUMNS = 2_000
 MAX_NESTING = 100  # Levels of JSON
-MAX_DOCUMENT = 2**30  # Characters in a JSON document, which has to be parsed whole
+MAX_DOCUMENT = 2**30  # Bytes in a JSON or XML document, which has to be parsed whole
 
 
 def check_size(title: str, unpacked: int, packed: int) -> None:
@@ -44,6 +44,15 @@ def check_size(title: str, unpacked: int, packed: int) -> None:
             f"{title} unpacks to more than the limit of {MAX_EXPANSION} times its size. "
             "If you trust it, unpack it yourself."
         )
+
+# %% ../../nbs/source/data/02_sources.ipynb #94d73465
+@contextmanager
+def enough_memory(title: str) -> Iterator[None]:
+    "Turn running out of memory into a refusal of the file called `title`."
+    try:
+        yield
+    except MemoryError:
+        raise InputError(f"{title} does not fit in the memory that is available. Use a part of it.") from None
 
 # %% ../../nbs/source/data/02_sources.ipynb #1c6471ac
 _UNPACKERS: dict[bytes, Callable[..., Any]] = {b"\x1f\x8b": gzip.open, b"\xfd7zXZ": lzma.open}
@@ -80,7 +89,7 @@ def _open_member(path: Path, member: str, stack: ExitStack) -> Any:
     check_size(f"{path.name}/{member}", entry.file_size, entry.compress_size)
     return archive.open(entry)
 
-# %% ../../nbs/source/data/02_sources.ipynb #e21e6145
+# %% ../../nbs/source/data/02_sources.ipynb #382ef1df
 @dataclass(frozen=True)
 class DataFile:
     "A file on disk, or a member of an archive."
@@ -121,8 +130,18 @@ class DataFile:
         with self.open() as stream:
             return stream.read(4096)
 
+    def is_larger_than(self, size: int) -> bool:
+        "Whether it unpacks to more than `size` bytes. None of them is kept."
+        with self.open() as stream:
+            stream.seek(size)
+            return bool(stream.read(1))
+
     def exists(self) -> bool:
         return self.member in (_members(self.path) or ()) if self.member else self.path.is_file()
+
+    def is_at(self, path: str | Path) -> bool:
+        "Whether `path` names this very file, and not a folder or an archive that holds it."
+        return self.path / (self.member or "") == Path(path).expanduser()
 
     def beside(self, name: str) -> "DataFile":
         "The file called `name` in the same folder."
@@ -130,7 +149,7 @@ class DataFile:
             return replace(self, member=str(PurePosixPath(self.member).with_name(name)))
         return DataFile(self.path.with_name(name))
 
-# %% ../../nbs/source/data/02_sources.ipynb #6dbbd586
+# %% ../../nbs/source/data/02_sources.ipynb #cfd2a3c3
 def _is_litter(name: str) -> bool:
     return any(part.startswith((".", "__MACOSX", "~$")) for part in PurePosixPath(name).parts)
 
@@ -161,7 +180,8 @@ def list_files(path: str | Path) -> list[DataFile]:
         found = (file for pattern in ("*", "*/*", "*/*/*") for file in sorted(path.glob(pattern)) if file.is_file())
         return [DataFile(file) for file in found if not _is_litter(file.relative_to(path).as_posix())]
     if path.exists() and stat.S_ISFIFO(path.stat().st_mode):
-        return [DataFile(path, piped=path.read_bytes())]
+        with enough_memory(path.name):
+            return [DataFile(path, piped=path.read_bytes())]
     holder = next((place for place in (path, *path.parents) if place.is_file()), None)
     members = _members(holder) if holder else None
     if holder == path and members is None:
@@ -232,13 +252,15 @@ def _survey(file: DataFile, encoding: str, max_line: int) -> _Survey:
                 raise InputError(f"{file} has more than the limit of {MAX_ROWS:,} lines.")
     return found
 
-# %% ../../nbs/source/data/02_sources.ipynb #cef89ca1
+# %% ../../nbs/source/data/02_sources.ipynb #357f7828
 def check_text(
     file: DataFile,
     encoding: str | None = None,  # By default, it is found from the bytes
     max_line: int = MAX_LINE,
 ) -> str:
     "Check that `file` is text within the limits, and return its encoding."
+    if not file.member:  # A member's size is checked against its archive's index
+        check_size(str(file), file.packed_size, file.packed_size)
     start, advice = file.start(), "Save it as UTF-8, or pass --encoding (in Python, encoding=)."
     chosen = encoding or _likely_encoding(start)
     try:

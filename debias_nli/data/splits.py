@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['split_by_premise', 'data_name', 'fingerprint', 'load_splits', 'split_by_column', 'load_data', 'load_split']
 
-# %% ../../nbs/source/data/15_splits.ipynb #153231bf
+# %% ../../nbs/source/data/15_splits.ipynb #bab0bfc6
 import difflib
 import hashlib
 import os
 import re
-from collections import Counter
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +19,12 @@ import numpy as np
 import pandas as pd
 
 from .corpora import CORPUS_NAMES, default_splits, load_corpus
-from .folders import SPLITS, find_splits, split_name
-from .formats import data_files
-from .names import check_read_options, name_key
-from .reading import read_pairs
-from .sources import list_files
+from .folders import find_splits
+from .formats import DATA_SUFFIXES, data_files
+from .names import SPLITS, ReadOptions, check_read_options, name_key, split_name
+from .parts import are_parts, check_parts
+from .reading import MissingLabels, read_source
+from .sources import DataFile, list_files
 from ..messages import InputError, MissingSplit, log
 
 # %% ../../nbs/source/data/15_splits.ipynb #34f2a1e3
@@ -53,12 +54,12 @@ def split_by_premise(
         part.attrs["dropped"] = {}
     return splits
 
-# %% ../../nbs/source/data/15_splits.ipynb #6c4e3708
+# %% ../../nbs/source/data/15_splits.ipynb #e04809ea
 def data_name(data: Any) -> str:
     "A corpus's name, the stem of a file or folder, or `data` for a table in memory."
     if isinstance(data, str | os.PathLike):
         path = Path(os.path.abspath(data))  # noqa: PTH100 (`resolve` would follow a link to some other name)
-        suffixes = r"(\.(jsonl?|ndjson|[ct]sv|txt|parquet|xlsx|tar))?(\.(gz|bz2|xz|zip|tgz))?$"
+        suffixes = r"(\.(jsonl?|ndjson|[ct]sv|txt|parquet|arrow|feather|xlsx|xml|tar))?(\.(gz|bz2|xz|zip|tgz))?$"
         return (path.name if path.is_dir() else re.sub(suffixes, "", path.name, flags=re.IGNORECASE)) or "data"
     parts = data.values() if isinstance(data, Mapping) else [data]
     names = {part.attrs.get("corpus") if isinstance(part, pd.DataFrame) else None for part in parts}
@@ -74,20 +75,33 @@ def fingerprint(pairs: pd.DataFrame) -> str:
         digest.update("".join(f"{len(text)}:{text}" for row in rows for text in map(str, row)).encode())
     return digest.hexdigest()[:12]
 
-# %% ../../nbs/source/data/15_splits.ipynb #c2f92c19
+# %% ../../nbs/source/data/15_splits.ipynb #8ca0616e
+@dataclass
+class _Files:
+    parts: list[DataFile]
+    copies: list[DataFile]  # Those of the same name in another format
+
+
+def _with_copies(parts: list[DataFile], files: list[DataFile]) -> _Files:
+    names = {part.location.with_suffix("") for part in parts}
+    same = [file for file in files if file.location.with_suffix("") in names and file not in parts]
+    # SNLI and MultiNLI are published with a copy as .txt, too large to read for nothing. `s1.dev` is no copy either.
+    return _Files(parts, [file for file in same if file.location.suffix in set(DATA_SUFFIXES) - {".txt"}])
+
+
 def _is_corpus(data: Any) -> bool:
     return isinstance(data, str) and data in CORPUS_NAMES
 
 
-def _sources(data: Any) -> dict[str, list[Any]]:
+def _sources(data: Any) -> dict[str, Any]:
     if isinstance(data, Mapping):
         names = [split_name(key) or str(key) for key in data]
         if not names or len(set(names)) < len(names):
             raise InputError(f"Expected one table for each split, but got: {', '.join(map(str, data)) or 'none'}.")
-        sources = {name: [part] for name, part in zip(names, data.values(), strict=True)}
+        sources = dict(zip(names, data.values(), strict=True))
         return {name: sources[name] for name in (*SPLITS, *sources) if name in sources}
     if not isinstance(data, str | os.PathLike):
-        return {"all": [data]}
+        return {"all": data}
     path = Path(data).expanduser()
     if data == "" or (path.name == data and not path.suffix and not path.exists()):
         nearest = difflib.get_close_matches(path.name.lower(), CORPUS_NAMES, n=1)
@@ -95,45 +109,72 @@ def _sources(data: Any) -> dict[str, list[Any]]:
         raise InputError(f"{data!r} is not a corpus, and there is no such file or folder. {hint}")
     files = data_files(list_files(path))
     if len(files) == 1 and not path.is_dir():
+        check_parts([] if files[0].is_at(path) else files)
         return {"all": files}
     if splits := find_splits(data_name(path), files):
-        return dict(splits)
-    if len(files) != 1:
+        return {split: _with_copies(parts, files) for split, parts in splits.items()}
+    if len(files) != 1 and not are_parts(files):
         raise InputError(
             f"{path} has no file with train, dev or test in its name. Rename them, or give one file's path."
         )
+    check_parts(files)
     return {"all": files}
 
+# %% ../../nbs/source/data/15_splits.ipynb #25e90c6b
+def _read_split(source: Any, options: ReadOptions, labelled: bool) -> pd.DataFrame:
+    if not isinstance(source, _Files):
+        return read_source(source, options, labelled)
+    pairs = read_source(source.parts, options, labelled)
+    for copy in source.copies:
+        try:
+            again = read_source(copy, options, labelled)
+        except InputError:  # It is no rival, and has been named as unread
+            continue
+        known = again["premise"].isin(pairs["premise"]) & again["hypothesis"].isin(pairs["hypothesis"])
+        if known.mean() < 0.95:  # Two formats may spell a few sentences differently
+            raise InputError(f"{copy} has {(~known).sum():,} pairs that {source.parts[0]} lacks. Keep one of them.")
+    return pairs
 
-def _read_sources(sources: dict[str, list[Any]], options: dict[str, Any]) -> dict[str, pd.DataFrame]:
-    splits = {}
-    for split, shards in sources.items():
-        parts = []
-        for shard in shards:
-            try:
-                parts.append(read_pairs(shard, **options))
-            except InputError as error:
-                withheld = split == "test" and re.search("no label(led pairs| column)", str(error))
-                hint = " If its labels are withheld, leave the test split out." if withheld else ""
-                raise error if split == "all" else InputError(f"In the {split} split: {error}{hint}") from None
-            # A small split may lack a class, so it follows the numbering that an earlier one has settled.
-            if "assumed_label_map" in parts[-1].attrs and not options.get("label_map"):
-                options = options | {"label_map": parts[-1].attrs["assumed_label_map"]}
-        splits[split] = pd.concat(parts, ignore_index=True)
-        dropped = sum((Counter(part.attrs["dropped"]) for part in parts), Counter[str]())
-        splits[split].attrs = parts[0].attrs | {"dropped": dict(dropped)}
+
+def _read_sources(
+    sources: dict[str, Any], read_options: dict[str, Any], labelled: bool = True
+) -> dict[str, pd.DataFrame]:
+    splits: dict[str, pd.DataFrame] = {}
+    options, last = ReadOptions(**read_options), list(sources)[-1]
+    for split, source in sources.items():
+        try:
+            splits[split] = _read_split(source, options, labelled)
+        except InputError as error:
+            withheld = isinstance(error, MissingLabels)
+            if withheld and not labelled and splits:  # It lacks the column that was named for the other splits
+                splits[split] = _read_split(source, replace(options, label=None), labelled)
+                continue
+            if not withheld or split == "train" or (split == last and not splits):
+                refusal = MissingLabels if withheld else InputError
+                raise error if split == "all" else refusal(f"In the {split} split: {error}") from None
+            log.warning(f"The {split} split is left out, as its labels seem to be withheld: {_cause(error)}")
+            continue
+        # A small split may lack a class, so it follows the numbering that an earlier one has settled.
+        if numbering := splits[split].attrs.get("assumed_label_map"):
+            options = replace(options, _numbering=numbering)
     return splits
 
 
+def _cause(error: InputError) -> str:
+    return str(error).partition(" Pass --")[0]
+
+# %% ../../nbs/source/data/15_splits.ipynb #5c56fd66
 def load_splits(
     data: Any,
+    *,
+    labelled: bool = True,  # If false, every row of a user's own files is kept, with a label or without
     **read_options: Any,  # Passed to `read_pairs`
 ) -> dict[str, pd.DataFrame]:
     "The splits that `data` really has. A single file or table has one, called `all`."
     check_read_options(read_options)
     if _is_corpus(data):
         return {split: pairs for split, pairs in load_corpus(data).items() if "borrowed_from" not in pairs.attrs}
-    return _read_sources(_sources(data), read_options)
+    return _read_sources(_sources(data), read_options, labelled)
 
 # %% ../../nbs/source/data/15_splits.ipynb #1032308a
 def split_by_column(pairs: pd.DataFrame) -> dict[str, pd.DataFrame]:
@@ -184,7 +225,7 @@ def load_data(
         log.info(f"{name} has no {' or '.join(missing)} split, so it was split by premise with seed {seed}: {sizes}.")
     return {split: splits[split] for split in SPLITS}
 
-# %% ../../nbs/source/data/15_splits.ipynb #b350e6f9
+# %% ../../nbs/source/data/15_splits.ipynb #406a1783
 def _tagged(pairs: pd.DataFrame, split: str) -> pd.DataFrame:
     pairs.attrs["split"] = split
     return pairs
@@ -212,11 +253,16 @@ def load_split(
         if not wanted:
             log.warning(f"{name} marks its rows as {' and '.join(named)}, but no split was chosen, so all are used.")
             return _tagged(pairs, "all")
-        sources = {key: [part] for key, part in named.items()}
-        read_options = {}
+        sources, read_options = named, {}
     chosen = wanted or next((key for key in ("test", "dev") if key in sources), next(iter(sources)))
     if chosen not in sources or (not wanted and chosen not in ("test", "dev") and len(sources) > 1):
         raise MissingSplit(f"{name} has no {wanted or 'test'} split; it has only {' and '.join(sources)}.")
     if not wanted and chosen != "test":
         log.warning(f"{name} has no test split, so its {chosen} split is used.")
-    return _tagged(_read_sources({chosen: sources[chosen]}, read_options)[chosen], chosen)
+    try:
+        return _tagged(_read_sources({chosen: sources[chosen]}, read_options)[chosen], chosen)
+    except MissingLabels as error:
+        if wanted or chosen != "test" or "dev" not in sources:
+            raise
+        log.warning(f"{name}: the dev split is used, as the test labels seem to be withheld. {_cause(error)}")
+        return _tagged(_read_sources({"dev": sources["dev"]}, read_options)["dev"], "dev")

@@ -5,11 +5,10 @@
 # %% auto #0
 __all__ = ['SPECIALS', 'WordVectors', 'read_vectors', 'principal_components', 'piece_vectors', 'build_vocabulary']
 
-# %% ../../nbs/source/data/23_vectors.ipynb #995ed32f
-import zipfile
+# %% ../../nbs/source/data/23_vectors.ipynb #ff85bebc
+import re
 from collections import Counter
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
@@ -17,6 +16,7 @@ import numpy as np
 import torch
 from torchtext.vocab import Vectors, Vocab
 
+from .sources import MAX_LINE, DataFile, list_files
 from ..messages import InputError
 
 # %% ../../nbs/source/data/23_vectors.ipynb #6d801b46
@@ -28,50 +28,71 @@ class WordVectors(Vectors):
         self.stoi = {word: row for row, word in enumerate(words)}
         self.unk_init = torch.Tensor.zero_
 
-# %% ../../nbs/source/data/23_vectors.ipynb #6bf617d4
-@contextmanager
-def _open_vectors(path: Path, member: str | None) -> Iterator[IO[bytes]]:
-    if not zipfile.is_zipfile(path):
-        with path.open("rb") as file:
-            yield file
-        return
-    with zipfile.ZipFile(path) as archive:
-        names = [name for name in archive.namelist() if member in (None, Path(name).name)]
-        if len(names) != 1:
-            raise InputError(
-                f"{path} holds {', '.join(archive.namelist())}. Unpack the file that you want, and name it."
-            )
-        with archive.open(names[0]) as packed:
-            yield packed
+# %% ../../nbs/source/data/23_vectors.ipynb #b807e49c
+def _vector_file(path: Path, member: str | None) -> DataFile:
+    files = list_files(path)
+    if any(file.location.name == "data.pkl" for file in files):
+        raise InputError(f"{path} is a PyTorch file, which is not read. {_AS_TEXT}")
+    chosen = [file for file in files if not file.member or member in (None, file.location.name)]
+    if len(chosen) != 1:
+        names = ", ".join(file.member or str(file) for file in files)
+        raise InputError(f"{path} holds {names}. Unpack the file that you want, and name it.")
+    return chosen[0]
 
 
 def _vector_lines(file: IO[bytes]) -> Iterator[tuple[int, bytes, int]]:
     dim = 0
-    for number, line in enumerate(file, 1):
+    for number, line in enumerate(iter(lambda: file.readline(MAX_LINE), b""), 1):
         line = line.removeprefix(b"\xef\xbb\xbf").rstrip()
         is_header = number == 1 and line.count(b" ") == 1 and line.replace(b" ", b"").isdigit()  # As word2vec writes
         if line and not is_header:
             dim = dim or line.count(b" ")
             yield number, line, dim
 
-# %% ../../nbs/source/data/23_vectors.ipynb #aea45c9e
+# %% ../../nbs/source/data/23_vectors.ipynb #69e0bca0
+_AS_TEXT = (
+    "Save the vectors as text, with a word and its numbers on each line; "
+    "gensim does that with save_word2vec_format(path, binary=False)."
+)
+_FORMATS = {
+    rb"\xba\x16\x4f\x2f": "a binary fastText model",
+    rb"\x93NUMPY": "a NumPy array",
+    rb"\x80[\x02-\x05]": "a pickle, such as gensim saves",
+    rb".{4}\0{4}\{": "a safetensors file",
+    rb"SQLite format": "a Magnitude database",
+    rb"\x28\xb5\x2f\xfd": "packed with Zstandard",
+    rb"7z\xbc\xaf": "packed with 7-Zip",
+    rb"\xff\xfe|\xfe\xff": "UTF-16 text, and not UTF-8",
+    rb"\d+ \d+\n([^ ]+ [-+.\deE ]*[^ -~\s]|.*[\0-\x08])": "in word2vec's binary format",
+    rb".*\0": "a binary file",
+}
+
+
+def _refusal(file: DataFile, number: int, dim: int) -> InputError:
+    start = file.start()
+    if kind := next((name for mark, name in _FORMATS.items() if re.match(mark, start, re.DOTALL)), None):
+        return InputError(f"{file.path} is {kind}, which is not read. {_AS_TEXT}")
+    return InputError(f"Line {number} of {file.path} is not a word and {dim or 'some'} numbers.")
+
+# %% ../../nbs/source/data/23_vectors.ipynb #bd806605
 def read_vectors(
-    path: str | Path,  # A text file of words and numbers, or a zip of one
+    path: str | Path,  # A text file of words and numbers, which may be compressed, or in a zip or tar archive
     wanted: Collection[str],  # The words to keep
     commonest: int = 50_000,  # Also keep this many of the file's first lines
-    member: str | None = None,  # Which file of the zip, if it has several
+    member: str | None = None,  # Which file of the archive, if it has several
 ) -> WordVectors:
     "Read word vectors in GloVe's format."
     keep, found = {word.encode() for word in wanted}, dict[str, np.ndarray]()
-    with _open_vectors(Path(path), member) as file:
-        for number, line, dim in _vector_lines(file):
+    file = _vector_file(Path(path), member)
+    with file.open() as stream:
+        for number, line, dim in _vector_lines(stream):
             if number > commonest and line[: line.find(b" ")] not in keep:
                 continue
             word, *numbers = line.rsplit(b" ", dim)  # From the right, since a token may hold spaces
             try:
                 vector = np.array(numbers, dtype=np.float32).reshape(dim or 1)
             except ValueError:
-                raise InputError(f"Line {number} of {path} is not a word and {dim or 'some'} numbers.") from None
+                raise _refusal(file, number, dim) from None
             found.setdefault(word.decode(errors="replace"), vector)
     if not found:
         raise InputError(f"{path} has no vector for any word of the data.")
