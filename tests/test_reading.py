@@ -328,7 +328,7 @@ def labelled(labels, **options):
     return read_pairs(pd.DataFrame({"premise": "a", "hypothesis": "b", "label": labels}), **options)["label"].tolist()
 
 
-@pytest.mark.parametrize("labels", [[2, 0, -1, 1], [2.0, 0.0, None, 1.0], ["2", "0.0", "-1", " 1"]])
+@pytest.mark.parametrize("labels", [[2, 0, -1, 1], [2.0, 0.0, None, 1.0], ["2.000e+00", "0.0", "-1", " 1"]])
 def test_the_hubs_numbers_are_read_with_a_note(labels, capsys):
     assert labelled(labels) == ["contradiction", "entailment", "neutral"]
     assert "the Hub's meaning" in capsys.readouterr().err

@@ -9,7 +9,7 @@ __all__ = ['add_read_options', 'read_options']
 import argparse
 from typing import Any
 
-# %% ../../nbs/source/commands/01_options.ipynb #94b593de
+# %% ../../nbs/source/commands/01_options.ipynb #30e7ce9e
 _FLAGS = {
     "premise": ("--premise-column", "COLUMN", "the premise's column: its name, or its position counting from 1"),
     "hypothesis": ("--hypothesis-column", "COLUMN", "the hypothesis's column"),
@@ -17,7 +17,7 @@ _FLAGS = {
     "label_map": ("--label-map", "MAP", "what the labels mean, as in 1=entailment,2=neutral,3=contradiction,0=-"),
     "encoding": ("--encoding", "NAME", "the encoding, if it is not UTF-8, UTF-16, UTF-32 or Windows-1252"),
     "quoting": ("--quoting", "{csv,none}", "whether quotes follow CSV's rules or are ordinary characters"),
-    "sheet": ("--sheet", "NAME", "the sheet of an xlsx workbook"),
+    "sheet": ("--sheet", "NAME", "the sheet of an xlsx workbook, or the list of a JSON document"),
 }
 
 

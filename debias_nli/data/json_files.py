@@ -188,9 +188,10 @@ def _document_records(title: str, document: Any, options: ReadOptions, dropped: 
         return [{"split": key} | row if isinstance(row, dict) else row for key, part in lists.items() for row in part]
     return next(iter(lists.values()), [document])
 
-# %% ../../nbs/source/data/06_json.ipynb #949e1773
+# %% ../../nbs/source/data/06_json.ipynb #ed2adf87
 def _is_json_lines(lines: Iterable[str]) -> bool:
-    head = list(itertools.islice((line for line in map(str.strip, lines) if line and not line.startswith(_NOTES)), 2))
+    start = map(str.strip, itertools.islice(lines, 10_000))
+    head = list(itertools.islice((line for line in start if line and not line.startswith(_NOTES)), 2))
     if len(head) < 2 or len(head[0]) > MAX_LINE or not head[0].startswith("{"):
         return False
     try:

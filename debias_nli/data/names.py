@@ -15,7 +15,7 @@ from typing import Any
 
 from ..messages import InputError, check_choice
 
-# %% ../../nbs/source/data/03_names.ipynb #34b01526
+# %% ../../nbs/source/data/03_names.ipynb #919010eb
 NO_LABEL = "-"
 _SPELLINGS = {
     "entailment": "entailment e ent entail entails entailed entailing support supports supported",
@@ -37,7 +37,7 @@ def name_key(name: object) -> str:
 def label_key(value: object) -> str:
     "Like `name_key`, except that symbols count (`¬entailment`), and 1, `1.0` and `+1` are all `1`."
     text = re.sub("[−–—]", "-", unicodedata.normalize("NFKC", str(value))).strip().casefold()
-    if whole := re.fullmatch(r"'?([+-]?\d{1,18})([.,]0*)?", text):
+    if whole := re.fullmatch(r"'?([+-]?\d{1,18})([.,]0*)?(e\+00)?", text):
         return str(int(whole[1]))
     if re.fullmatch(r"[+-]?\d*[.,]\d+", text):
         return text.replace(",", ".")

@@ -225,7 +225,7 @@ def load_data(
         log.info(f"{name} has no {' or '.join(missing)} split, so it was split by premise with seed {seed}: {sizes}.")
     return {split: splits[split] for split in SPLITS}
 
-# %% ../../nbs/source/data/15_splits.ipynb #406a1783
+# %% ../../nbs/source/data/15_splits.ipynb #e299af77
 def _tagged(pairs: pd.DataFrame, split: str) -> pd.DataFrame:
     pairs.attrs["split"] = split
     return pairs
@@ -262,7 +262,9 @@ def load_split(
     try:
         return _tagged(_read_sources({chosen: sources[chosen]}, read_options)[chosen], chosen)
     except MissingLabels as error:
-        if wanted or chosen != "test" or "dev" not in sources:
+        if wanted or chosen != "test" or len(sources) == 1:
             raise
+        if "dev" not in sources:
+            raise MissingLabels(f"{error} If its labels are withheld, choose another split with --split.") from None
         log.warning(f"{name}: the dev split is used, as the test labels seem to be withheld. {_cause(error)}")
         return _tagged(_read_sources({"dev": sources["dev"]}, read_options)["dev"], "dev")

@@ -49,7 +49,7 @@ def _vector_lines(file: IO[bytes]) -> Iterator[tuple[int, bytes, int]]:
             dim = dim or line.count(b" ")
             yield number, line, dim
 
-# %% ../../nbs/source/data/23_vectors.ipynb #69e0bca0
+# %% ../../nbs/source/data/23_vectors.ipynb #ace1761e
 _AS_TEXT = (
     "Save the vectors as text, with a word and its numbers on each line; "
     "gensim does that with save_word2vec_format(path, binary=False)."
@@ -63,7 +63,7 @@ _FORMATS = {
     rb"\x28\xb5\x2f\xfd": "packed with Zstandard",
     rb"7z\xbc\xaf": "packed with 7-Zip",
     rb"\xff\xfe|\xfe\xff": "UTF-16 text, and not UTF-8",
-    rb"\d+ \d+\n([^ ]+ [-+.\deE ]*[^ -~\s]|.*[\0-\x08])": "in word2vec's binary format",
+    rb"\d+ \d+\n([^ ]+ [ -~]*[^ -~\s]|.*[\0-\x08])": "in word2vec's binary format",
     rb".*\0": "a binary file",
 }
 
