@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['load_predictor']
 
-# %% ../../nbs/source/models/16_loading.ipynb #2027d4c4
+# %% ../../nbs/source/models/16_loading.ipynb #889a0434
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from ..data.checkpoints import Checkpoint
+from ..data.checkpoints import OWN_VARIANT, Checkpoint
 from ..data.transformer_tokenizer import TransformerTokenizer
 from ..data.word_tokenizer import WordTokenizer
 from ..devices import pick_device
@@ -23,9 +23,9 @@ from .bi_encoder import infersent
 from .experts import ExpertEnsemble, LinearExpert
 from .folders import is_ours, read_config
 from .neural_predictor import NeuralPredictor
-from .transformers import CrossEncoder, transformer_bi_encoder
+from .transformers import CrossEncoder, TwoWayCrossEncoder, transformer_bi_encoder
 
-# %% ../../nbs/source/models/16_loading.ipynb #524a9320
+# %% ../../nbs/source/models/16_loading.ipynb #dc341981
 def _lstm(folder: Path, config: dict[str, Any]) -> tuple[Any, Any]:
     weights = load_file(folder / "model.safetensors")
     shape = {name: config[name] for name in ("dim", "bidirectional", "pooling", "head", "difference")}
@@ -43,11 +43,13 @@ def _transformer(checkpoint: Checkpoint, config: dict[str, Any]) -> tuple[Any, A
         classifier = checkpoint.model(
             "AutoModelForSequenceClassification", trained_head=True, config=checkpoint.config()
         )
-        return CrossEncoder(classifier, pretrained, config["columns"]), tokenizer
+        wrapper = TwoWayCrossEncoder if config.get("two_way") else CrossEncoder
+        return wrapper(classifier, pretrained, config["columns"]), tokenizer
     transformer = AutoModel.from_config(checkpoint.config(), trust_remote_code=checkpoint.trust_remote_code)
     shape = {name: config[name] for name in ("head", "difference")}
     model = transformer_bi_encoder(transformer, pretrained.pad_token_id, len(config["labels"]), **shape)
-    model.load(load_file(Path(checkpoint.name) / "model.safetensors"))
+    weights = f"model.{OWN_VARIANT}.safetensors" if config.get("withheld") else "model.safetensors"
+    model.load(load_file(Path(checkpoint.name) / weights))
     return model, tokenizer
 
 

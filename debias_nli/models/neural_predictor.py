@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['frozen', 'NeuralPredictor']
 
-# %% ../../nbs/source/models/14_neural_predictor.ipynb #11c61460
+# %% ../../nbs/source/models/14_neural_predictor.ipynb #34ac4425
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -20,7 +20,7 @@ from torch import nn
 from ..data.token_cache import cached_tokens
 from ..data.tokens import Tokenized
 from ..messages import InputError, log
-from .folders import new_folder, write_config
+from .folders import new_folder, withhold_weights, write_config
 from .subtraction import subtract_bias
 
 # %% ../../nbs/source/models/14_neural_predictor.ipynb #9011855f
@@ -58,7 +58,18 @@ def _apply(model: nn.Module, function: Callable[..., torch.Tensor], tokenized: T
             outputs[rows] = found.float().cpu()
     return outputs
 
-# %% ../../nbs/source/models/14_neural_predictor.ipynb #478c9484
+# %% ../../nbs/source/models/14_neural_predictor.ipynb #860391fd
+def _beyond_transformers(config: dict[str, Any]) -> str:
+    "What a saved transformer does that `pipeline` would not; empty if nothing."
+    if config["kind"] == "bi-encoder":
+        return "This model encodes the two sentences apart, and has a classifier of its own."
+    if config["kind"] == "cross-encoder" and config["subtract"]:
+        return "This model subtracts the bias expert in `expert/` from each prediction."
+    if config["kind"] == "cross-encoder" and config["tokenizer"]["hypothesis_only"]:
+        return "This model is a bias expert, which leaves out the premise of each pair."
+    return ""
+
+# %% ../../nbs/source/models/14_neural_predictor.ipynb #c66ceda6
 @dataclass(eq=False, repr=False)
 class NeuralPredictor:
     "A network as a predictor."
@@ -96,11 +107,15 @@ class NeuralPredictor:
             raise InputError("This model's predictions need its expert, which has no `save` method.")
         with new_folder(folder) as partial:
             config = self.model.save(partial) | {"labels": self.labels, "tokenizer": self.tokenizer.save(partial)}
-            write_config(partial, config | {"subtract": self.subtract, "metadata": self.metadata})
+            config |= {"subtract": self.subtract, "metadata": self.metadata}
+            if reason := _beyond_transformers(config):
+                withhold_weights(partial, reason)
+                config["withheld"] = True
             if hasattr(self.expert, "save"):
                 self.expert.save(partial / "expert")
             elif self.expert is not None:
                 log.warning("The expert has no `save` method, so the model was saved without it.")
+            write_config(partial, config)
 
     def __repr__(self) -> str:
         return f"NeuralPredictor({type(self.model).__name__}, labels={self.labels})"

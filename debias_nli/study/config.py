@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RECIPES', 'RunConfig', 'make_config']
 
-# %% ../../nbs/source/study/01_config.ipynb #89ed1aae
+# %% ../../nbs/source/study/01_config.ipynb #c56523fe
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -16,13 +16,15 @@ from ..data.checkpoints import Checkpoint
 from ..data.word_tokenizer import DEFAULT_VECTORS
 from ..devices import PRECISIONS
 from ..messages import InputError, check_choice
+from ..methods.learner import TRANSFORMER_RATE
 from ..methods.options import check_options, option, option_fields, option_values
 from ..methods.registry import method_options
 from ..models.bi_encoder import DIFFERENCES
 from ..models.encoders import POOLINGS
 from ..models.heads import HEADS
+from ..models.trained_head import REUSES
 
-# %% ../../nbs/source/study/01_config.ipynb #4c09091b
+# %% ../../nbs/source/study/01_config.ipynb #9380f073
 @dataclass
 class RunConfig:
     "The options of a run. `make_config` fills them in from a recipe."
@@ -59,6 +61,11 @@ class RunConfig:
     trust_remote_code: bool = option(False, "run code that comes with a checkpoint")
     allow_pickle: bool = option(False, "load a checkpoint whose weights are not in safetensors format")
     method_options: dict[str, Any] = field(default_factory=dict)  # Such as `{"poe.strength": 1}`
+    reuse: str = option("all", "how much of a cross-encoder's checkpoint to start from", choices=REUSES, added=True)
+    labels: str | None = option(
+        None, "that checkpoint's classes in its own order, as a,b,c, if its names do not say", kind=str, added=True
+    )
+    rate_is_default: bool = False  # Neither the user nor a paper chose `learning_rate`
 
     def __post_init__(self) -> None:
         check_options(self)
@@ -67,6 +74,11 @@ class RunConfig:
         "`name`, with the trust that this run gives to checkpoints."
         return Checkpoint(name, self.trust_remote_code, self.allow_pickle)
 
+    @property
+    def class_names(self) -> list[str] | None:
+        "`labels`, as a list."
+        return [name.strip() for name in self.labels.split(",")] if self.labels else None
+
     def as_dict(self) -> dict[str, Any]:
         "Every option that applies to this kind of model."
         return {name: value for name, value in option_values(self).items() if name not in _unused(self)}
@@ -74,11 +86,11 @@ class RunConfig:
 
 def _unused(config: RunConfig) -> set[str]:
     if config.model in LSTMS:
-        return {"bi_encoder"}
-    return {"dim", "pooling", "vectors"} | (set() if config.bi_encoder else {"head", "difference"})
+        return {"bi_encoder", "reuse", "labels"}
+    return {"dim", "pooling", "vectors"} | ({"reuse", "labels"} if config.bi_encoder else {"head", "difference"})
 
-# %% ../../nbs/source/study/01_config.ipynb #77f4d76e
-_FAST_TRANSFORMER = {"epochs": 2, "batch_size": 64, "learning_rate": 1e-4, "weight_decay": 0.01}
+# %% ../../nbs/source/study/01_config.ipynb #c959e3a0
+_FAST_TRANSFORMER = {"epochs": 2, "batch_size": 64, "learning_rate": TRANSFORMER_RATE, "weight_decay": 0.01}
 _FAST_DEMO = {"vectors": "learned", "dim": 32, "head": "linear", "batch_size": 64, "epochs": 3, "learning_rate": 1e-2}
 RECIPES: dict[str, dict[str, Any]] = {
     "fast": {},
@@ -118,7 +130,7 @@ RECIPES: dict[str, dict[str, Any]] = {
     },
 }
 
-# %% ../../nbs/source/study/01_config.ipynb #3f5ba888
+# %% ../../nbs/source/study/01_config.ipynb #7e729e25
 def make_config(
     options: Mapping[str, Any],  # Those given by the user; `None` means not given
     demo: bool = False,  # Whether the data is the demo corpus
@@ -131,6 +143,8 @@ def make_config(
     }
     if "adversaries" in given:
         given["adversarial.adversaries"] = given.pop("adversaries")
+    if isinstance(given.get("labels"), list | tuple):
+        given["labels"] = ",".join(map(str, given["labels"]))
     for name in given:
         check_choice("option", name, [*(found.name for found in option_fields(RunConfig)), *method_options()])
     recipe = given.get("recipe", "fast")
@@ -144,6 +158,7 @@ def make_config(
         chosen.setdefault("adversarial.spectators", max(0, 20 - chosen["adversarial.adversaries"]))
     own = {name: value for name, value in chosen.items() if "." not in name}
     config = RunConfig(**own, method_options={name: chosen[name] for name in chosen if name not in own})
+    config.rate_is_default = recipe == "fast" and "learning_rate" not in given
     if unused := sorted(name for name in _unused(config) if given.get(name)):
         raise InputError(f"The option {unused[0]} does not apply to the model {config.model}.")
     return config

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['estimate_seconds', 'duration']
 
-# %% ../../nbs/source/studies/06_estimate.ipynb #4af98c24
+# %% ../../nbs/source/studies/06_estimate.ipynb #81b9a6c5
 import time
 from collections.abc import Sequence
 
@@ -16,6 +16,7 @@ from ..data.batches import PairLoaders
 from ..methods.registry import make_methods
 from .jobs import Job, StudyData
 from .planning import digest
+from .summary import UNTOUCHED
 from .training import make_learner
 
 # %% ../../nbs/source/studies/06_estimate.ipynb #cf837461
@@ -49,11 +50,12 @@ def _seconds_per_pair(job: Job, dls: PairLoaders) -> float:
         learn.fit(1, 0.0, cbs=watch)
     return watch.seconds / watch.pairs
 
-# %% ../../nbs/source/studies/06_estimate.ipynb #24af8160
+# %% ../../nbs/source/studies/06_estimate.ipynb #c17ec1f1
 def _pairs_of_work(job: Job) -> float:
     config, (train, dev, *scored) = job.point.config, (found["rows"] for found in job.description["data"].values())
     probed = train if config.probe_rows is None else min(train, config.probe_rows)
-    return config.epochs * (train + dev / 3) + (dev + sum(scored)) / 3 + probed
+    epochs = 0 if job.point.method == UNTOUCHED else config.epochs
+    return epochs * (train + dev / 3) + (dev + sum(scored)) / 3 + probed
 
 
 def estimate_seconds(jobs: Sequence[Job], data: StudyData, device: torch.device) -> list[float]:

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['Trainer', 'Scorer']
 
-# %% ../../nbs/source/study/06_experiment.ipynb #77d612f9
+# %% ../../nbs/source/study/06_experiment.ipynb #a14323c1
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,10 @@ import pandas as pd
 from safetensors.numpy import load_file, save_file
 
 from ..data.batches import PairLoaders
-from ..data.labels import label_ids, label_set
+from ..data.labels import TWO_WAY, label_ids, label_set, to_two_way
 from ..files import atomic
 from ..measure.frozen_probe import probe
-from ..measure.metrics import score
+from ..measure.metrics import answers, score
 from ..messages import log
 from ..methods.method import Method
 from ..methods.options import option_values
@@ -30,9 +31,10 @@ from ..models.subtraction import class_prior
 from .config import RunConfig
 from .run_experts import fit_run_expert
 from .run_folder import RunFolder
+from .summary import UNTOUCHED
 from .training import make_learner, train_model
 
-# %% ../../nbs/source/study/06_experiment.ipynb #c91983b9
+# %% ../../nbs/source/study/06_experiment.ipynb #d11389a9
 class Trainer:
     "Trains the models of one run into its folder."
 
@@ -49,10 +51,10 @@ class Trainer:
         home = expert_home or folder.path / "expert"
         if not home.exists():
             log.info(f"Fitting the expert ({config.expert})")
-            expert, answers = fit_run_expert(config, dls, folder.work)
+            expert, on_train = fit_run_expert(config, dls, folder.work)
             with atomic(home) as partial:
                 expert.save(partial)
-                save_file({"probabilities": answers}, partial / "train_answers.safetensors")
+                save_file({"probabilities": on_train}, partial / "train_answers.safetensors")
         self.expert = self._load(home)
         self.expert_probabilities = load_file(home / "train_answers.safetensors")["probabilities"]
 
@@ -81,7 +83,7 @@ class Trainer:
         for method in methods.values():
             method.prepare(self, seed)
         if base == name:
-            answers = self.expert(self.dls.valid_ds.pairs).argmax(axis=1)
+            expert_answers = self.expert(self.dls.valid_ds.pairs).argmax(axis=1)
             checkpoint = self.folder.work / f"{name}-{seed}.safetensors"
             predictor = train_model(
                 self.config,
@@ -90,7 +92,7 @@ class Trainer:
                 methods.values(),
                 title=f"{name}, seed {seed}",
                 checkpoint=checkpoint,
-                expert_answers=answers,
+                expert_answers=expert_answers,
             )
         else:
             predictor = self.model(base, seed)
@@ -105,8 +107,16 @@ class Trainer:
         context = {"options": plan["options"], "data": plan["data"], "environment": self.record["environment"]}
         return replace(predictor, expert=self.expert, metadata=predictor.metadata | made | context)
 
+    def _untouched(self) -> NeuralPredictor:
+        config, checkpoint = self.config, self.dls.architecture
+        trust = {"trust_remote_code": config.trust_remote_code, "allow_pickle": config.allow_pickle}
+        name = getattr(checkpoint, "name", config.model)  # A worker has its own copy of a local folder
+        return load_predictor(name, labels=config.class_names, device=self.dls.device, **trust)
+
     def model(self, name: str, seed: int) -> NeuralPredictor:
         "This model of the run, trained first if need be. One that only other methods need goes under `work/`."
+        if name == UNTOUCHED:
+            return self._untouched()
         plan = self.record["plan"]
         # The place of a method whose strength is being chosen is kept for the one that wins.
         is_final = name in plan["methods"] and name not in plan.get("dials", ())
@@ -120,7 +130,7 @@ class Trainer:
         "The baseline's probabilities for the training pairs."
         return self.model("baseline", seed)(self.dls.train_ds.pairs)
 
-# %% ../../nbs/source/study/06_experiment.ipynb #4cde9dc0
+# %% ../../nbs/source/study/06_experiment.ipynb #77692ffe
 class Scorer:
     "Scores the models of one run."
 
@@ -129,7 +139,7 @@ class Scorer:
         trainer: Trainer,
         dataset: str,
         others: Mapping[Any, pd.DataFrame],  # By name, or by name and split
-        controls: RunFolder | None = None,  # Where the untrained encoder's probes are kept, when runs share them
+        controls: RunFolder | None = None,  # Where the model before training has its figures, when runs share them
     ) -> None:
         self.trainer, self.dataset, self.controls = trainer, dataset, controls or trainer.folder
         self.corpus = dict(zip(("train", "dev", "test"), (dl.dataset.pairs for dl in trainer.dls.loaders), strict=True))
@@ -155,22 +165,46 @@ class Scorer:
         folder = self.controls if name == "untrained" else self.trainer.folder
         return {} if config.probe_rows == 0 else folder.once(f"probes-{name}-{seed}", compute)
 
-    def _untrained(self, seed: int) -> dict[str, float]:
+    def _control(self, seed: int) -> dict[str, float]:
         trainer = self.trainer
-        found = self._probes("untrained", seed, lambda: make_learner(trainer.config, trainer.dls, seed).to_predictor())
+        return self._probes("untrained", seed, lambda: make_learner(trainer.config, trainer.dls, seed).to_predictor())
+
+    def _untrained(self, seed: int) -> dict[str, float]:
+        found = self._control(seed)
         return {f"untrained_{metric}": value for metric, value in found.items() if metric != "probe_majority"}
 
-    def __call__(self, name: str, seed: int) -> dict[str, Any]:
-        "The model's rows of `results.csv` and of `history.csv`."
-        predictor = self.trainer.model(name, seed)
-        probabilities, history = predictor(self.distinct), predictor.metadata["history"]
-        figures, self.predictions = {}, {}
+    @cached_property
+    def _untouched_probabilities(self) -> np.ndarray:
+        def compute() -> list[list[float]]:
+            log.info("Scoring the untouched checkpoint")
+            found = self.trainer.model(UNTOUCHED, 0)(self.distinct)
+            return (to_two_way(found) if self.trainer.dls.labels == TWO_WAY else found).tolist()
+
+        # The hard splits add no pair, so `distinct` is the same whatever the expert.
+        return np.array(self.controls.once(f"probabilities-{UNTOUCHED}", compute))
+
+    def _on_every_set(self, probabilities: np.ndarray, paired: bool) -> dict[Any, dict[str, float]]:
+        labels, figures, self.predictions = self.trainer.dls.labels, {}, {}
         for (key, pairs), rows in zip(self.sets.items(), self.rows, strict=True):
             self.predictions[key] = probabilities[rows], self.expert_answers[rows]
-            figures[key] = score(probabilities[rows], predictor.labels, pairs, self.expert_answers[rows])
-            if len(pairs) and len(label_set(pairs)) < len(predictor.labels):
-                strict = score(probabilities[rows], predictor.labels, pairs, three_way=True)
+            figures[key] = score(probabilities[rows], labels, pairs, self.expert_answers[rows])
+            if len(pairs) and len(label_set(pairs)) < len(labels):
+                strict = score(probabilities[rows], labels, pairs, three_way=True)
                 figures[key]["accuracy_three_way"] = strict["accuracy"]
+            if paired:
+                both = (self._untouched_probabilities, probabilities)
+                before, after = (answers(each[rows], labels, pairs).right for each in both)
+                figures[key] |= {"pairs_fixed": (after & ~before).sum(), "pairs_broken": (before & ~after).sum()}
+        return figures
+
+    def _untouched(self, seed: int) -> dict[Any, dict[str, float]]:
+        figures = self._on_every_set(self._untouched_probabilities, paired=False)
+        figures[self.dataset, "test"] |= self._control(seed) | self._untrained(seed)
+        return figures
+
+    def _trained(self, name: str, seed: int) -> tuple[dict[Any, dict[str, float]], list[dict[str, Any]]]:
+        predictor, paired = self.trainer.model(name, seed), "kept_head" in self.trainer.record["plan"]["options"]
+        figures, history = self._on_every_set(predictor(self.distinct), paired), predictor.metadata["history"]
         seconds = sum(epoch["seconds"] for epoch in history)
         speed = len(history) * len(self.corpus["train"]) / seconds
         figures[self.dataset, "train"] = {
@@ -181,6 +215,11 @@ class Scorer:
         own_encoding = any(method.changes_encoding for method in self.trainer.methods(name).values())
         encoded_by = name if own_encoding else self.trainer.trained_as(name)
         figures[self.dataset, "test"] |= self._probes(encoded_by, seed, lambda: predictor) | self._untrained(seed)
+        return figures, history
+
+    def __call__(self, name: str, seed: int) -> dict[str, Any]:
+        "The model's rows of `results.csv` and of `history.csv`."
+        figures, history = (self._untouched(seed), []) if name == UNTOUCHED else self._trained(name, seed)
         model = {"method": name, "seed": seed}
         results = [
             model | {"dataset": dataset, "split": split, "metric": metric, "value": float(value)}

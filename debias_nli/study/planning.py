@@ -7,7 +7,7 @@ __all__ = ['DEFAULT_METHODS', 'plan_methods', 'warn_of_idle_options', 'plan_seed
            'sample_train', 'data_warnings', 'describe_pairs', 'describe_environment', 'digest', 'model_files',
            'by_contents']
 
-# %% ../../nbs/source/study/10_planning.ipynb #6292dca6
+# %% ../../nbs/source/study/10_planning.ipynb #5d641b21
 import hashlib
 import json
 import os
@@ -24,6 +24,7 @@ from ..data.corpora import TRANSFER_SETS, MissingCorpus
 from ..data.splits import data_name, fingerprint, load_split
 from ..data.token_cache import cached_tokens
 from ..devices import pick_precision
+from ..measure.leakage import leakage
 from ..messages import InputError, log
 from ..methods.adversarial import NO_HYPOTHESIS_ENCODING
 from ..methods.options import option_values
@@ -107,10 +108,28 @@ def sample_train(corpus: dict[str, pd.DataFrame], rows: int | None) -> dict[str,
         raise InputError(f"Every training pair is labelled {train['label'].iloc[0]}, so there is nothing to learn.")
     return corpus | {"train": train}
 
-# %% ../../nbs/source/study/10_planning.ipynb #82cf4098
+# %% ../../nbs/source/study/10_planning.ipynb #e3c41bc8
+def _split_warnings(dls: PairLoaders, others: Mapping[str, pd.DataFrame]) -> list[str]:
+    train, dev, test = (loader.dataset.pairs for loader in dls.loaders)
+    present = set(dls.train_ds.targets.unique().tolist())
+    warnings = [
+        f"No training pair is labelled {label}, so training teaches the models never to give that answer."
+        for number, label in enumerate(dls.labels)
+        if number not in present
+    ]
+    scored = {"dev pairs": dev, "test pairs": test} | {f"pairs of {name}": pairs for name, pairs in others.items()}
+    return warnings + [
+        f"{row.pairs:,} of the {row.rows:,} {row.split} are copies of training pairs, so their scores are too high."
+        for row in leakage({"train": train} | scored).itertuples()
+        if row.also_in == "train" and row.pairs >= max(1, row.rows / 100)
+    ]
+
+
 def data_warnings(dls: PairLoaders, others: Mapping[str, pd.DataFrame]) -> list[str]:
-    "A sentence for each way in which a model will not see the data as it was written."
-    warnings = []
+    "A sentence for each way in which a model will not see the data as it was written, or its scores will mislead."
+    warnings = _split_warnings(dls, others)
+    for warning in warnings:
+        log.warning(warning)
     for split, loader in zip(("train", "dev", "test"), dls.loaders, strict=True):
         warnings += loader.dataset.tokenized.warnings(f"the {split} pairs")
     for name, pairs in others.items():

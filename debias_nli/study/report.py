@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['accuracy_figure', 'probe_figure', 'RunResult', 'load_run']
 
-# %% ../../nbs/source/study/09_report.ipynb #88370d26
+# %% ../../nbs/source/study/09_report.ipynb #b7592a1d
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,9 +20,18 @@ from ..messages import InputError, check_choice
 from ..pages import Page, percent
 from .frontier import add_frontier, choice_sentences, over_cost_warnings
 from .run_folder import RunFolder
-from .summary import PROBES, collapse_warnings, figure_of, headline, over_seeds, summary_sentences
+from debias_nli.study.summary import (
+    PROBES,
+    UNTOUCHED,
+    collapse_warnings,
+    figure_of,
+    harm_warnings,
+    headline,
+    over_seeds,
+    summary_sentences,
+)
 
-# %% ../../nbs/source/study/09_report.ipynb #b5fe89a0
+# %% ../../nbs/source/study/09_report.ipynb #2bc724d3
 def _panel(axes: Axes, figures: pd.Series, title: str) -> None:
     table = (100 * figures).rename("accuracy (%)").reset_index()
     common = {"data": table, "x": "accuracy (%)", "y": "method", "ax": axes, "legend": False}
@@ -51,11 +60,12 @@ def accuracy_figure(results: pd.DataFrame) -> Plot:
 
 def probe_figure(results: pd.DataFrame) -> Plot:
     "What each probe reads from the frozen hypothesis encoding, between its two controls."
+    control = "untouched checkpoint" if (results["method"] == UNTOUCHED).any() else "untrained encoder"
     with themed(8.5, 1.5 + 0.35 * results["method"].nunique(), ncols=3, sharex=True, sharey=True) as (figure, grid):
         for axes, name in zip(grid, PROBES, strict=True):
             _panel(axes, figure_of(results, name), name)
             reference_line(axes, 100 * figure_of(results, "probe_majority").iloc[0], "commonest label", True)
-            reference_line(axes, 100 * figure_of(results, f"untrained_{name}").mean(), "untrained encoder", True, ":")
+            reference_line(axes, 100 * figure_of(results, f"untrained_{name}").mean(), control, True, ":")
         figure.legend(*grid[0].get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
     return figure
 
@@ -93,7 +103,7 @@ def _add_record(page: Page, record: dict[str, Any]) -> None:
     page.note(f"Trained in {environment['precision']} on {environment['device']} ({environment['hardware']}).")
     page.note(", ".join(f"{name} {version}" for name, version in environment["versions"].items()) + ".")
 
-# %% ../../nbs/source/study/09_report.ipynb #9afce5b5
+# %% ../../nbs/source/study/09_report.ipynb #574f3347
 @dataclass(repr=False)
 class RunResult:
     "A finished run. It shows its report in a notebook."
@@ -113,6 +123,11 @@ class RunResult:
         "Load one of the run's models; by default, that of its first seed."
         from debias_nli.models.loading import load_predictor  # Reading a run's tables does not need torch
 
+        options = self.record["plan"]["options"]
+        if method == UNTOUCHED and "kept_head" in options:
+            trust = {name: options[name] for name in ("trust_remote_code", "allow_pickle")}
+            names = [name.strip() for name in options["labels"].split(",")] if options.get("labels") else None
+            return load_predictor(options["model"], labels=names, **trust)
         check_choice("method", method, self.record["plan"]["methods"])
         return load_predictor(
             RunFolder(self.folder).model(method, self.record["plan"]["seeds"][0] if seed is None else seed)
@@ -122,12 +137,16 @@ class RunResult:
         "The report's opening."
         return summary_sentences(self.results, self.record["plan"]["options"]["expert"])
 
+    def cautions(self) -> list[str]:
+        "A sentence for each model that is harmed, has collapsed, or costs too much."
+        return harm_warnings(self.results) + collapse_warnings(self.results) + over_cost_warnings(self.record)
+
     def page(self) -> Page:
         "The report."
         results, (opening, *methods) = self.results, self.sentences()
         rows, seeds = figure_of(results, "rows", "train").iloc[0], len(self.record["plan"]["seeds"])
         page = Page(f"De-biasing {results['dataset'].iloc[0]}").text(opening).bullets(methods)
-        for warning in collapse_warnings(results) + over_cost_warnings(self.record) + self.record["warnings"]:
+        for warning in self.cautions() + self.record["warnings"]:
             page.warning(warning)
         spread = (
             f"Means of {seeds} seeds, ± half of the 95% interval."

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['run', 'DEFAULT_METHODS']
 
-# %% ../../nbs/source/study/13_run.ipynb #124d051f
+# %% ../../nbs/source/study/13_run.ipynb #507cef38
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from functools import partial
@@ -15,6 +15,7 @@ from typing import Any
 import pandas as pd
 import torch
 
+from ..data.labels import label_set
 from ..data.names import ReadOptions
 from ..data.splits import data_name, load_data
 from ..devices import pick_device
@@ -23,7 +24,6 @@ from ..messages import InputError, log
 from ..settings import setting
 from .config import make_config
 from .experiment import Scorer, Trainer
-from .frontier import over_cost_warnings
 from .planning import DEFAULT_METHODS as DEFAULT_METHODS
 from debias_nli.study.planning import (
     by_contents,
@@ -40,14 +40,15 @@ from debias_nli.study.planning import (
 )
 from .report import RunResult, load_run
 from .run_folder import RunFolder
-from .summary import collapse_warnings
+from .start import find_head, plan_start, with_new_head
+from .summary import UNTOUCHED
 from .team import Team
 from .trade_off import choose_settings, plan_trade_off
 from .training import make_learner, make_loaders
 
 _all_ = ["DEFAULT_METHODS"]
 
-# %% ../../nbs/source/study/13_run.ipynb #14c1aedd
+# %% ../../nbs/source/study/13_run.ipynb #07e91b3d
 def _carry_out(trainer: Trainer, dataset: str, others: Mapping[str, pd.DataFrame]) -> None:
     folder, record, scorer = trainer.folder, dict(trainer.record), Scorer(trainer, dataset, others)
     plan, frontier = record["plan"], None
@@ -57,6 +58,8 @@ def _carry_out(trainer: Trainer, dataset: str, others: Mapping[str, pd.DataFrame
         scored_as |= names
         write_text(folder.path / "frontier.csv", csv_text(frontier))
     done = [(name, scorer.once(scored_as[name], seed)) for seed in plan["seeds"] for name in plan["methods"]]
+    if "kept_head" in plan["options"]:
+        done.append((UNTOUCHED, scorer.once(UNTOUCHED, plan["seeds"][0])))
     results, history = (
         pd.DataFrame([row | {"method": name} for name, job in done for row in job[table]])
         for table in ("results", "history")
@@ -66,10 +69,21 @@ def _carry_out(trainer: Trainer, dataset: str, others: Mapping[str, pd.DataFrame
     RunResult(results, history, record, folder.path, frontier).page().save(folder.path / "report.html")
     folder.write_record(record | {"finished": True})
     folder.remove("work")
-    for warning in collapse_warnings(results) + over_cost_warnings(record):
-        log.warning(warning)
 
-# %% ../../nbs/source/study/13_run.ipynb #0072e496
+
+def _finished(folder: RunFolder) -> RunResult:
+    result = load_run(folder.path)
+    for warning in result.cautions():
+        log.warning(warning)
+    return result
+
+
+_BEGUN_WITH_NEW_HEAD = (
+    "This run was begun with the checkpoint's trained output layer replaced by a new one, and stays that way. "
+    "To keep the layer, choose another folder, or pass --overwrite."
+)
+
+# %% ../../nbs/source/study/13_run.ipynb #a368856c
 def run(
     data: Any = "demo",  # A corpus's name, a file, a folder of splits, a DataFrame, or a dict of them by split
     methods: str | Sequence[str] | None = None,  # By default `baseline`, `adversarial`, `poe-reweight` and `poe`
@@ -110,10 +124,18 @@ def run(
     plan["data"] = {name: describe_pairs(pairs) for name, pairs in described.items()}
 
     sources = {name: by_contents(plan["options"][name]) for name in ("model", "vectors") if name in plan["options"]}
-    folder = RunFolder(out or Path(setting("runs"), f"{dataset}-{digest(plan)[:8]}"))
+    start = plan_start(config, find_head(config), label_set(*corpus.values()))
+    folder = RunFolder(out or Path(setting("runs"), f"{dataset}-{digest(plan | {'options': start.options})[:8]}"))
+    if "kept_head" in start.options and not overwrite and folder.has_work_on(plan):
+        start = with_new_head(config, _BEGUN_WITH_NEW_HEAD)
+    config, plan["options"] = start.config, start.options
+    for warning in start.warnings:
+        log.warning(warning)
     if folder.holds(plan, overwrite, sources) and folder.record()["finished"]:
         log.info("This run has already finished, so nothing was changed. To do it again, pass --overwrite.")
-        return load_run(folder.path)
+        return _finished(folder)
+    if "kept_head" in start.options:
+        log.info(f"{config.model} keeps its trained output layer. The learning rate is {config.learning_rate:g}.")
     if Path(config.model).resolve().is_relative_to(folder.path.resolve() / "models"):
         raise InputError(f"{config.model} is inside {folder.path}, and would be replaced. Choose another folder.")
 
@@ -123,7 +145,7 @@ def run(
         "plan": plan,
         "sources": sources,
         "environment": describe_environment(config, device),
-        "warnings": missing + data_warnings(dls, others),
+        "warnings": start.warnings + missing + data_warnings(dls, others),
     }
     with folder.locked():
         if not folder.holds(plan, overwrite, sources):
@@ -131,4 +153,4 @@ def run(
         folder.remove(".partial-*", "*/.partial-*")
         folder.write_record(record | {"finished": False})
         _carry_out(Trainer(config, dls, folder, record), dataset, others)
-    return load_run(folder.path)
+    return _finished(folder)

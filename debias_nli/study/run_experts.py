@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['expert_members', 'fit_run_expert']
 
-# %% ../../nbs/source/study/04_run_experts.ipynb #a4d76b48
+# %% ../../nbs/source/study/04_run_experts.ipynb #d73de7ae
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,11 +17,13 @@ import pandas as pd
 from ..data.batches import PairLoaders
 from ..data.splits import fingerprint
 from ..messages import check_choice
+from ..methods.learner import TRANSFORMER_RATE
 from ..models.experts import VIEWS, ExpertEnsemble, fit_expert, geometric_mean, out_of_fold
+from ..models.trained_head import trained_head
 from .config import RunConfig
 from .training import train_model
 
-# %% ../../nbs/source/study/04_run_experts.ipynb #2bbca9ae
+# %% ../../nbs/source/study/04_run_experts.ipynb #c02e09dd
 _NEURAL = ("hypothesis-model", "weak")
 
 
@@ -34,9 +36,19 @@ def expert_members(name: str) -> list[str]:
     return members
 
 
+def _keeps_head(config: RunConfig, dls: PairLoaders) -> bool:
+    if isinstance(dls.architecture, str) or not dls.tokenizer.joined or config.reuse != "all":
+        return False
+    head = trained_head(dls.architecture, config.class_names)
+    return head is not None and head.serves(dls.labels)
+
+
 def _fit_member(member: str, config: RunConfig, dls: PairLoaders, work: Path | None, pairs: pd.DataFrame) -> Any:
     if member not in _NEURAL:
         return fit_expert(pairs, member.split("+"), dls.labels)
+    if _keeps_head(config, dls):
+        rate = max(config.learning_rate, TRANSFORMER_RATE)
+        config = replace(config, reuse="none" if member == "weak" else "encoder", learning_rate=rate)
     if member == "weak":
         # So few pairs need more passes and smaller steps than the run's own recipe would give them.
         config = replace(config, epochs=5, accumulate=1)

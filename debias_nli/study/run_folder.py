@@ -17,7 +17,7 @@ from filelock import FileLock, Timeout
 from ..files import read_json, write_json
 from ..messages import InputError
 
-# %% ../../nbs/source/study/05_run_folder.ipynb #e81c1aa5
+# %% ../../nbs/source/study/05_run_folder.ipynb #dd250471
 RUN_FORMAT = 1
 _ENTRIES = ("report.html", "results.csv", "history.csv", "frontier.csv", "models", "expert", "work", "run.json")
 
@@ -48,6 +48,13 @@ class RunFolder:
         "Where this model is, or will be, saved."
         return self.path / "models" / f"{method}-{seed}"
 
+    def _has_work(self) -> bool:
+        return self.record()["finished"] or any(self.path.glob("models/[!.]*")) or any(self.work.glob("[!.]*"))
+
+    def has_work_on(self, plan: dict[str, Any]) -> bool:
+        "Whether a run with this plan has stored anything here."
+        return (self.path / "run.json").is_file() and self.record()["plan"] == plan and self._has_work()
+
     def holds(self, plan: dict[str, Any], overwrite: bool, sources: dict[str, str] | None = None) -> bool:
         "Whether the folder has work on `plan` to carry on from. Refuses a folder that holds something else."
         if self.path.is_file():
@@ -57,11 +64,10 @@ class RunFolder:
                 raise InputError(f"{self.path} is not a run, and already has a {taken[0]}. Choose another folder.")
             return False
         record = self.record()
-        has_work = record["finished"] or any(self.path.glob("models/[!.]*")) or any(self.work.glob("[!.]*"))
         old, new = record["plan"], plan
         if sources and "sources" in record:
             old, new = old | {"contents of": record["sources"]}, new | {"contents of": sources}
-        if has_work and not overwrite and old != new:
+        if self._has_work() and not overwrite and old != new:
             raise InputError(
                 f"{self.path} holds {'a finished' if record['finished'] else 'an unfinished'} run with other settings "
                 f"({_first_difference(old, new)}). Choose another folder, or pass --overwrite."

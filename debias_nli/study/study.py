@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['StudyPlan', 'run_study']
 
-# %% ../../nbs/source/studies/09_study.ipynb #618a8916
+# %% ../../nbs/source/studies/09_study.ipynb #3c83f376
 import os
 import re
 import time
@@ -25,13 +25,14 @@ from ..messages import InputError, check_choice, import_extra, log
 from ..settings import setting
 from .estimate import duration, estimate_seconds
 from .grid import Study, expand, make_study, read_study
-from .jobs import Job, StudyData
+from .jobs import Job, StudyData, untouched_jobs
 from .papers.catalogue import EXPERIMENTS, SCALES, substitutes
 from .planning import digest
 from .run_folder import RunFolder
 from .runners import run_here, run_on_dask, run_on_workers
 from .study_folder import StudyFolder
 from .study_result import StudyResult, load_study
+from .summary import UNTOUCHED
 
 # %% ../../nbs/source/studies/09_study.ipynb #65da1c73
 def _resolve(study: Any, scale: str | None) -> tuple[Study, dict[str, Any]]:
@@ -84,7 +85,7 @@ def _dry_run(jobs: list[Job], pending: list[Job], data: StudyData, device: torch
     rows = [(job.key, str(job.point), job.key not in seconds, seconds.get(job.key, 0.0)) for job in jobs]
     return StudyPlan(pd.DataFrame(rows, columns=["run", "name", "done", "seconds"]))
 
-# %% ../../nbs/source/studies/09_study.ipynb #83eaf6b7
+# %% ../../nbs/source/studies/09_study.ipynb #89103cfa
 def _carry_out(
     finished: Any, folder: StudyFolder, jobs: list[Job], done: Callable[[Job], bool], progress: dict[str, Any]
 ) -> None:
@@ -127,7 +128,7 @@ def _collect(folder: StudyFolder, jobs: list[Job], record: dict[str, Any]) -> St
 
 def _report(folder: StudyFolder, jobs: list[Job], data: StudyData, record: dict[str, Any]) -> StudyResult:
     failed = {failure["run"] for failure in record["failures"]}
-    if len(failed) == len(jobs):
+    if all(job.key in failed for job in jobs if job.point.method != UNTOUCHED):
         raise InputError(f"Every run failed. The first: {record['failures'][0]['error']}")
     result = _collect(folder, [job for job in jobs if job.key not in failed], record)
     if record["name"] and not failed:
@@ -139,7 +140,7 @@ def _report(folder: StudyFolder, jobs: list[Job], data: StudyData, record: dict[
         (folder.path / "tables" / f"{Path(name).name}.csv").unlink(missing_ok=True)
     return load_study(folder.path)
 
-# %% ../../nbs/source/studies/09_study.ipynb #713fe74c
+# %% ../../nbs/source/studies/09_study.ipynb #c8e86587
 def _runner(store: Path, device: Any, keep_weights: bool, workers: int | None, scheduler: str | None) -> Any:
     if workers is not None and (scheduler or workers < 1):
         raise InputError("Give a number of workers from 1, or a scheduler, but not both.")
@@ -187,6 +188,7 @@ def run_study(
     if named["name"] and not afresh and (earlier := progress or folder.record()):
         pairs.keep_sets(earlier["sets"])
     jobs = list({job.key: job for job in map(pairs.job, points)}.values())
+    jobs += [] if named["name"] else untouched_jobs(jobs)  # A paper's tables have no place for them
     stale = [job.key for job in jobs] if afresh else progress.get("stale", [])
     progress = {"sets": pairs.sets, "overwriting": overwrite or bool(stale), "stale": stale, "failures": []}
 
@@ -199,7 +201,11 @@ def run_study(
     work = [(job, pairs.materials(job, with_model_files=bool(scheduler))) for job in pending]
 
     record = {"title": grid.title, **named, "sets": pairs.sets, "substitutes": changed}
-    record |= {"warnings": changed + pairs.warnings, "failures": progress["failures"], "finished": False}
+    record |= {
+        "warnings": changed + pairs.head_warnings + pairs.warnings,
+        "failures": progress["failures"],
+        "finished": False,
+    }
     with RunFolder(folder.path).locked():
         RunFolder(folder.path).remove(".partial-*", "*/.partial-*")
         if not folder.record().get("finished"):

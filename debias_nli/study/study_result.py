@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['StudyResult', 'load_study']
 
-# %% ../../nbs/source/studies/08_study_result.ipynb #4aef887d
+# %% ../../nbs/source/studies/08_study_result.ipynb #3019f94a
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -24,7 +24,7 @@ from .comparisons import against_baseline, by_run, grid_figure, means_table, set
 from .papers.catalogue import EXPERIMENTS
 from .papers.claims import Findings
 from .study_folder import STUDY_FORMAT
-from .summary import figure_of
+from .summary import UNTOUCHED, figure_of, harm_warnings
 
 # %% ../../nbs/source/studies/08_study_result.ipynb #5b28f9ef
 @dataclass(eq=False, repr=False)
@@ -101,7 +101,7 @@ class StudyResult:
     def __repr__(self) -> str:
         return "\n\n".join([self.record["title"], _scale_sentence(self), *_warnings(self), str(self.findings)])
 
-# %% ../../nbs/source/studies/08_study_result.ipynb #03b9700b
+# %% ../../nbs/source/studies/08_study_result.ipynb #1a22a86c
 def _plain_findings(result: StudyResult) -> Findings:
     runs, names = result.runs, setting_names(result.results)
     settings = [name for name in names if runs[name].nunique() > 1]
@@ -111,7 +111,7 @@ def _plain_findings(result: StudyResult) -> Findings:
         "means", means_table(runs, ["method", *settings], figures), "Means in percent, ± half of the 95% interval."
     )
     found.figure(grid_figure(runs, settings, main), "Means over seeds, with 95% intervals where there are several.")
-    tests = against_baseline(runs, settings, main)
+    tests = against_baseline(runs[runs["method"] != UNTOUCHED], settings, main)
     if len(tests):
         shown = tests.assign(difference=(100 * tests["difference"]).map("{:+.1f}".format))
         shown[settings] = tests[settings].map(setting_text)
@@ -121,12 +121,13 @@ def _plain_findings(result: StudyResult) -> Findings:
         found.warn(seeds_warning(tests["seeds"].max(), tests["figure"].value_counts().max()))
     return found
 
-# %% ../../nbs/source/studies/08_study_result.ipynb #5893a418
+# %% ../../nbs/source/studies/08_study_result.ipynb #c0c5b349
 def _scale_sentence(result: StudyResult) -> str:
-    rows = sorted(figure_of(result.results, "rows", "train").unique())
+    trained = figure_of(result.results, "rows", "train")
+    rows = sorted(trained.unique())
     size = f"{rows[0]:,.0f}" + (f" to {rows[-1]:,.0f}" if len(rows) > 1 else "")
     scale = f" at the {result.record['scale']} scale" if result.record["scale"] else ""
-    count = f"{len(result.runs):,} runs{scale}, each" if len(result.runs) > 1 else f"1 run{scale},"
+    count = f"{len(trained):,} runs{scale}, each" if len(trained) > 1 else f"1 run{scale},"
     return f"{count} trained on {size} pairs of {result.results['dataset'].iloc[0]}."
 
 
@@ -139,7 +140,11 @@ def _warnings(result: StudyResult) -> list[str]:
             f"Runs that give one label to almost every test pair, so that their figures mean little: {collapsed}.",
         ),
     ]
-    return [sentence for count, sentence in counted if count] + result.record["warnings"]
+    named = result.results["method"]
+    for name in setting_names(result.results):
+        named = named + result.results[name].map(setting_text).map(lambda text, name=name: text and f", {name} {text}")
+    harms = harm_warnings(result.results.assign(method=named))
+    return harms + [sentence for count, sentence in counted if count] + result.record["warnings"]
 
 
 def _add_record(page: Page, record: dict[str, Any]) -> Page:

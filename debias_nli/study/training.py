@@ -26,7 +26,7 @@ from ..models.neural_predictor import NeuralPredictor
 from .config import RunConfig
 from .epochs import History, Plateau, Resume
 
-# %% ../../nbs/source/study/03_training.ipynb #7efb00b0
+# %% ../../nbs/source/study/03_training.ipynb #03a501a7
 def make_loaders(
     config: RunConfig,
     corpus: Mapping[str, pd.DataFrame],
@@ -50,7 +50,8 @@ def make_loaders(
 def make_learner(config: RunConfig, dls: PairLoaders, seed: int, methods: Iterable[Method] = ()) -> NLILearner:
     "The untrained `Learner` that `config` describes."
     set_seed(seed)
-    shape = {name: getattr(config, name) for name in ("dim", "pooling", "head", "difference")}
+    shape = {name: getattr(config, name) for name in ("dim", "pooling", "head", "difference", "reuse")}
+    shape["labels"] = config.class_names
     optimizer: Any = {"adamw": adamw, "sgd": partial(sgd, fused=True)}[config.optimizer]
     learn = nli_learner(dls, cbs=[*methods, SeedEachEpoch(seed)], opt_func=optimizer, wd=config.weight_decay, **shape)
     if config.accumulate > 1:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Outcome', 'perform']
 
-# %% ../../nbs/source/studies/03_worker.ipynb #f7c8f72c
+# %% ../../nbs/source/studies/03_worker.ipynb #7aab9994
 import errno
 import json
 import shutil
@@ -33,8 +33,9 @@ from .jobs import Job, Materials, digest
 from .planning import describe_environment
 from .run_folder import RunFolder
 from .study_folder import STUDY_FORMAT
+from .summary import UNTOUCHED
 
-# %% ../../nbs/source/studies/03_worker.ipynb #b94fb6b7
+# %% ../../nbs/source/studies/03_worker.ipynb #8e7c6736
 def _loaders(job: Job, materials: Materials, scratch: Path, device: str | None) -> PairLoaders:
     if not materials.model_files:
         return materials.loaders.on(device)
@@ -42,8 +43,8 @@ def _loaders(job: Job, materials: Materials, scratch: Path, device: str | None) 
     with FileLock(f"{folder}.lock"):
         if not folder.exists():
             with atomic(folder) as partial:
-                partial.mkdir()
                 for name, contents in materials.model_files.items():
+                    (partial / name).parent.mkdir(parents=True, exist_ok=True)
                     (partial / name).write_bytes(contents)
     return replace(materials.loaders, architecture=job.point.config.checkpoint(str(folder))).on(device)
 
@@ -61,9 +62,9 @@ def _trainer(job: Job, dls: PairLoaders, folder: RunFolder, scratch: Path) -> Tr
             config, dls, folder, {"plan": plan, "environment": describe_environment(config, dls.device)}, home
         )
 
-# %% ../../nbs/source/studies/03_worker.ipynb #04f51de3
+# %% ../../nbs/source/studies/03_worker.ipynb #765712b3
 def _more_figures(job: Job, scorer: Scorer, history: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    watched = [name for name in ("adversary_accuracy", "spectator_accuracy") if name in history[-1]]
+    watched = [name for name in ("adversary_accuracy", "spectator_accuracy") if history and name in history[-1]]
     rows: list[tuple[Any, ...]] = [(scorer.dataset, "dev", name, history[-1][name]) for name in watched]
     if job.description["suites"]:
         table = check(scorer.trainer.model(job.point.method, job.point.seed)).table
@@ -84,7 +85,7 @@ def _predictions(job: Job, scorer: Scorer) -> dict[str, np.ndarray]:
         arrays["expert on train"] = scorer.trainer.expert_probabilities.astype(np.float16)
     return arrays
 
-# %% ../../nbs/source/studies/03_worker.ipynb #8e88a99f
+# %% ../../nbs/source/studies/03_worker.ipynb #102c0eee
 def _run_files(job: Job, materials: Materials, scratch: Path, device: str | None, weights: bool) -> dict[str, bytes]:
     folder, point = RunFolder(scratch / "work" / job.key), job.point
     folder.remove("**/.partial-*")
@@ -99,6 +100,8 @@ def _run_files(job: Job, materials: Materials, scratch: Path, device: str | None
     record = {"format_version": STUDY_FORMAT, "description": job.description} | context | found
     files = {"run.json": json.dumps(record).encode(), "predictions.safetensors": save(_predictions(job, scorer))}
     model = folder.model(point.method, point.seed)
+    if weights and point.method == UNTOUCHED and not model.exists():
+        trainer.model(UNTOUCHED, point.seed).save(model)
     kept = [file for file in model.rglob("*") if file.is_file()] if weights else []
     return files | {f"model/{file.relative_to(model).as_posix()}": file.read_bytes() for file in kept}
 
