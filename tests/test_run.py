@@ -216,6 +216,16 @@ def test_odd_sentences_and_a_collapsed_model_are_reported(cli, small_corpus, tmp
     assert "predicts one class" in report and "<b>" not in report
 
 
+def test_copied_pairs_and_a_missing_class_are_reported(cli, small_corpus, tmp_path):
+    train = small_corpus["train"].query("label != 'neutral'")
+    copies = train[:7].assign(premise=train["premise"].str.upper())
+    data = write_splits(tmp_path / "mine", small_corpus | {"train": train, "test": copies})
+    progress = cli("run", "--data", data, *QUICK, "--methods", "baseline", "--out", tmp_path / "run")[2]
+    for text in (progress, (tmp_path / "run/report.html").read_text(encoding="utf-8")):
+        assert "7 of the 7 test pairs are copies" in text and "dev pairs are copies" not in text
+        assert "No training pair is labelled neutral" in text and "labelled entailment" not in text
+
+
 def test_a_single_two_class_file_trains_every_method(cli, small_corpus, tmp_path):
     pairs = small_corpus["train"].replace({"label": {"neutral": "not_entailment", "contradiction": "not_entailment"}})
     write_pairs(pairs, tmp_path / "two.csv")

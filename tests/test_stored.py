@@ -1,5 +1,6 @@
 """What an earlier release stored still opens. Never regenerate a fixture: add one for each new format."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -45,3 +46,40 @@ def test_a_study_opens_and_its_runs_keep_their_keys(tmp_path):
     }
     plan = run_study(grid, FIXTURES / "study-0.2.0", store=tmp_path, dry_run=True)
     assert plan.runs["done"].tolist() == [True]
+
+
+@pytest.mark.parametrize("fixture", ["transformers-0.3.0", "transformers-format-2"])
+def test_a_saved_transformer_predicts_what_it_did(fixture):
+    for model, expected in pd.read_csv(FIXTURES / fixture / "predictions.csv").groupby("model"):
+        found = load_predictor(FIXTURES / fixture / model)(expected)
+        assert found[:, 0] == pytest.approx(expected["entailment"].to_numpy(), abs=1e-5)
+
+
+@pytest.fixture
+def new_head(tmp_path, monkeypatch):
+    """The options of a stored run and study, in which a trained NLI checkpoint was given a new output layer."""
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "transformers-0.3.0", tmp_path / "stored"))
+    return {"model": "checkpoint", "epochs": 1, "probe_rows": 0, "precision": "fp32"}
+
+
+@pytest.mark.parametrize("finished", [True, False])
+def test_a_run_that_began_with_a_new_head_stays_that_way(new_head, small_corpus, capsys, finished):
+    if not finished:
+        record = json.loads(Path("run/run.json").read_text(encoding="utf-8"))
+        Path("run/run.json").write_text(json.dumps(record | {"finished": False}))
+        shutil.rmtree("run/models/baseline-0")
+    result = run(small_corpus, "baseline,subtract", out="run", device="cpu", **new_head)
+    assert "stays that way" in capsys.readouterr().err and "untouched" not in result.summary.index
+    expected = pd.read_csv("predictions.csv").query("model == 'run/models/baseline-0'")
+    assert result.model("baseline")(expected)[:, 0] == pytest.approx(expected["entailment"].to_numpy(), abs=1e-4)
+    if finished:
+        assert (
+            "untouched" in run(small_corpus, "baseline,subtract", out="run", overwrite=True, **new_head).summary.index
+        )
+
+
+def test_a_study_does_not_reuse_a_run_that_had_a_new_head(new_head, small_corpus):
+    (old,) = load_study("study").runs.index
+    study = {"data": small_corpus, "options": new_head | {"learning_rate": 1e-4}}
+    plan = run_study(study, "study", store="store", dry_run=True).runs
+    assert old not in plan["run"].tolist() and plan["done"].tolist() == [False, False]

@@ -44,7 +44,7 @@ def over_seeds(table: pd.DataFrame) -> pd.DataFrame:
 
     return table.groupby("method", sort=False).agg(cell).reset_index()
 
-# %% ../../nbs/source/study/07_summary.ipynb #21cfbab3
+# %% ../../nbs/source/study/07_summary.ipynb #09bb4d27
 def _change(difference: float, up: str = "gains", down: str = "loses") -> str:
     points = round(100 * difference, 1)
     return f"{up if points > 0 else down} {abs(points):.1f} points" if points else "is unchanged"
@@ -60,12 +60,12 @@ def _method_sentence(method: str, means: pd.DataFrame) -> str:
     who = "The untouched checkpoint" if method == UNTOUCHED else method
     who = f"Against the baseline, {who}" if compared and UNTOUCHED in means.index else who
     sentence = f"{who} " + " and ".join(f"{said[name]} on {places[name]}" for name in said) + "."
-    if method != UNTOUCHED and UNTOUCHED in means.index:
-        gains = [f"{_change(own[name] - means[name][UNTOUCHED])} on {places[name]}" for name in said]
-        sentence += f" Against the untouched checkpoint, it {' and '.join(gains)}."
     if "probe_linear" in own:
         against = f", which {_change(change['probe_linear'], 'is up', 'is down')}" if compared else ""
         sentence += f" A linear probe reads {percent(own['probe_linear'])} from its hypothesis encoding{against}."
+    if method != UNTOUCHED and UNTOUCHED in means.index:
+        gains = [f"{_change(own[name] - means[name][UNTOUCHED])} on {places[name]}" for name in said]
+        sentence += f" Against the untouched checkpoint, {method} {' and '.join(gains)}."
     return sentence
 
 
