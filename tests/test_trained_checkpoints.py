@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 import torch
 from scipy.stats import binomtest
-from transformers import AutoModel, AutoModelForSequenceClassification, pipeline
+from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification, pipeline
 
 from debias_nli import InputError, demo_corpus, load_predictor, nli_dataloaders, nli_learner, run, run_study
 from debias_nli.methods.subtract import Subtract
@@ -27,10 +27,14 @@ SHUFFLED = ["CONTRADICTION", "ENTAILMENT", "NEUTRAL"]
 @pytest.fixture(scope="module")
 def checkpoint(tiny_electra, tmp_path_factory):
     """Makes a plain transformers folder that has learned the demo corpus, with `rows` of its output layer."""
-    config = make_config(QUICK | {"model": tiny_electra, "epochs": 4, "batch_size": 25, "learning_rate": 5e-3})
+    start = shutil.copytree(tiny_electra, tmp_path_factory.mktemp("start") / "model")
+    AutoConfig.from_pretrained(start, initializer_range=0.15).save_pretrained(start)  # Smaller weights often stall
+    config = make_config(
+        QUICK | {"model": start, "reuse": "none", "epochs": 4, "batch_size": 40, "learning_rate": 5e-3}
+    )
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("DEBIAS_NLI_CACHE", str(tmp_path_factory.mktemp("cache")))
-        dls = make_loaders(config, demo_corpus(train_rows=2000, test_rows=60), device="cpu")
+        dls = make_loaders(config, demo_corpus(train_rows=1000, test_rows=60), device="cpu")
     weights = train_model(config, dls).model.classifier.state_dict()
 
     def make(names=SHUFFLED, rows=(2, 0, 1)):
@@ -159,7 +163,7 @@ def test_an_expert_does_not_inherit_the_head(checkpoint, small_corpus, expert):
 
 def test_a_study_lists_the_checkpoint_once(checkpoint, small_corpus, tmp_path):
     folder, pairs = checkpoint(), small_corpus["test"]
-    grid = {"methods": ["baseline", "subtract"], "grid": {"subtract.strength": [0.1, 9]}, "seeds": 2}
+    grid = {"methods": ["baseline", "subtract"], "grid": {"subtract.strength": [0.01, 9]}, "seeds": 2}
     study = {"data": small_corpus, "options": QUICK | {"model": str(folder)}} | grid
     result = run_study(study, tmp_path / "study", store=tmp_path / "store", keep_weights=True)
     (key,) = result.runs.query("method == 'untouched'").index

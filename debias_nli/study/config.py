@@ -24,7 +24,7 @@ from ..models.encoders import POOLINGS
 from ..models.heads import HEADS
 from ..models.trained_head import REUSES
 
-# %% ../../nbs/source/study/01_config.ipynb #9380f073
+# %% ../../nbs/source/study/01_config.ipynb #979b9c71
 @dataclass
 class RunConfig:
     "The options of a run. `make_config` fills them in from a recipe."
@@ -65,7 +65,7 @@ class RunConfig:
     labels: str | None = option(
         None, "that checkpoint's classes in its own order, as a,b,c, if its names do not say", kind=str, added=True
     )
-    rate_is_default: bool = False  # Neither the user nor a paper chose `learning_rate`
+    rate_is_default: bool = field(default=False, compare=False)  # Neither the user nor a paper chose `learning_rate`
 
     def __post_init__(self) -> None:
         check_options(self)
