@@ -1665,6 +1665,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                            'debias_nli/study/config.py'),
                                          'debias_nli.study.config.RunConfig.class_names': ( 'source/study/config.html#runconfig.class_names',
                                                                                             'debias_nli/study/config.py'),
+                                         'debias_nli.study.config.RunConfig.value': ( 'source/study/config.html#runconfig.value',
+                                                                                      'debias_nli/study/config.py'),
                                          'debias_nli.study.config._unused': ( 'source/study/config.html#_unused',
                                                                               'debias_nli/study/config.py'),
                                          'debias_nli.study.config.make_config': ( 'source/study/config.html#make_config',

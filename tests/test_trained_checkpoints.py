@@ -174,6 +174,16 @@ def test_a_study_lists_the_checkpoint_once(checkpoint, small_corpus, tmp_path):
     assert "subtract, subtract.strength 9, seed 0, is clearly worse" in repr(result)
 
 
+def test_studies_that_share_a_store_compare_the_same_pairs(checkpoint, small_corpus, tmp_path):
+    sets = [(f"set-{seed}", demo_corpus(train_rows=10, test_rows=40, seed=seed)["test"]) for seed in (1, 2)]
+    study = {"data": small_corpus, "options": QUICK | {"model": str(checkpoint()), "learning_rate": 0}}
+    for seed, order in enumerate((sets, sets[::-1])):
+        own = {"eval": dict(order), "seeds": [seed], "grid": {"reuse": ["all", "encoder"]}}
+        result = run_study(study | own, tmp_path / str(seed), store=tmp_path / "store")
+        assert result.results.query("metric == 'pairs_broken'")["value"].max() == 0
+    assert result.runs["reuse"].tolist() == ["all", "encoder", "all"]
+
+
 @pytest.mark.parametrize(
     ("options", "rate"), [({}, 1e-5), ({"learning_rate": 1e-4}, 1e-4), ({"recipe": "poe-paper"}, 5e-5)]
 )

@@ -24,7 +24,7 @@ from ..models.encoders import POOLINGS
 from ..models.heads import HEADS
 from ..models.trained_head import REUSES
 
-# %% ../../nbs/source/study/01_config.ipynb #979b9c71
+# %% ../../nbs/source/study/01_config.ipynb #7fd81f29
 @dataclass
 class RunConfig:
     "The options of a run. `make_config` fills them in from a recipe."
@@ -78,6 +78,10 @@ class RunConfig:
     def class_names(self) -> list[str] | None:
         "`labels`, as a list."
         return [name.strip() for name in self.labels.split(",")] if self.labels else None
+
+    def value(self, name: str) -> Any:
+        "An option's value; `None` if it does not apply to this kind of model."
+        return None if name in _unused(self) else getattr(self, name)
 
     def as_dict(self) -> dict[str, Any]:
         "Every option that applies to this kind of model."

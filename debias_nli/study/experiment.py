@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Trainer', 'Scorer']
 
-# %% ../../nbs/source/study/06_experiment.ipynb #a14323c1
+# %% ../../nbs/source/study/06_experiment.ipynb #45b7be30
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -18,6 +18,7 @@ from safetensors.numpy import load_file, save_file
 
 from ..data.batches import PairLoaders
 from ..data.labels import TWO_WAY, label_ids, label_set, to_two_way
+from ..data.splits import fingerprint
 from ..files import atomic
 from ..measure.frozen_probe import probe
 from ..measure.metrics import answers, score
@@ -130,7 +131,7 @@ class Trainer:
         "The baseline's probabilities for the training pairs."
         return self.model("baseline", seed)(self.dls.train_ds.pairs)
 
-# %% ../../nbs/source/study/06_experiment.ipynb #77692ffe
+# %% ../../nbs/source/study/06_experiment.ipynb #9c10b261
 class Scorer:
     "Scores the models of one run."
 
@@ -180,8 +181,8 @@ class Scorer:
             found = self.trainer.model(UNTOUCHED, 0)(self.distinct)
             return (to_two_way(found) if self.trainer.dls.labels == TWO_WAY else found).tolist()
 
-        # The hard splits add no pair, so `distinct` is the same whatever the expert.
-        return np.array(self.controls.once(f"probabilities-{UNTOUCHED}", compute))
+        # Runs that share their controls may have the sets in another order.
+        return np.array(self.controls.once(f"{UNTOUCHED}-{fingerprint(self.distinct)}", compute))
 
     def _on_every_set(self, probabilities: np.ndarray, paired: bool) -> dict[Any, dict[str, float]]:
         labels, figures, self.predictions = self.trainer.dls.labels, {}, {}

@@ -101,7 +101,7 @@ def read_study(path: str | Path) -> Study:
         table |= {name: _beside(path.parent, table[name]) for name in ("model", "vectors") if name in table}
     return study
 
-# %% ../../nbs/source/studies/01_grid.ipynb #b8b6eb7a
+# %% ../../nbs/source/studies/01_grid.ipynb #8c297755
 @dataclass
 class Point:
     "One run of a study."
@@ -121,7 +121,7 @@ def _setting(name: str, config: RunConfig, parts: dict[str, dict[str, Any]]) -> 
     owner, _, own = name.rpartition(".")
     if owner:
         return parts[owner].get(own, config.method_options.get(name)) if owner in parts else None
-    return config.as_dict().get(name)
+    return config.value(name)
 
 
 def _shorten_paths(points: list[Point], name: str) -> None:

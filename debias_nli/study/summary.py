@@ -98,22 +98,23 @@ def collapse_warnings(results: pd.DataFrame) -> list[str]:
         if share >= 0.98
     ]
 
-# %% ../../nbs/source/study/07_summary.ipynb #7a8b886b
-def _harm(dataset: str, split: str, figures: pd.Series) -> str:
+# %% ../../nbs/source/study/07_summary.ipynb #5c4bbb75
+def _harm(name: str, figures: pd.Series) -> str:
     fixed, broken = int(figures["pairs_fixed"]), int(figures["pairs_broken"])
     before = np.repeat([False, True], [fixed, broken])
     if 100 * (broken - fixed) < max(figures["rows"], 1) or paired_test(before, ~before) >= 0.05:
         return ""
     after = figures["accuracy"]
-    return f"{dataset} {split} ({percent(after + (broken - fixed) / figures['rows'])} to {percent(after)})"
+    return f"{name} ({percent(after + (broken - fixed) / figures['rows'])} to {percent(after)})"
 
 
 def harm_warnings(results: pd.DataFrame) -> list[str]:
     "A sentence for each model that is clearly worse than the untouched checkpoint on any set."
     warnings = []
     for (method, seed), rows in results.groupby(["method", "seed"], sort=False):
-        sets = {key: own.set_index("metric")["value"] for key, own in rows.groupby(["dataset", "split"], sort=False)}
-        harms = [harm for key, found in sets.items() if "pairs_broken" in found and (harm := _harm(*key, found))]
+        sets = rows.groupby(["dataset", "split"], sort=False)
+        figures = {f"{dataset} {split}": own.set_index("metric")["value"] for (dataset, split), own in sets}
+        harms = [harm for name, own in figures.items() if "pairs_broken" in own and (harm := _harm(name, own))]
         if harms:
             warnings.append(
                 f"{method}, seed {seed}, is clearly worse than the untouched checkpoint on {', '.join(harms)}. "
