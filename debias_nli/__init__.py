@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/source/basics/00_package.ipynb #5ce16e86
+# %% ../nbs/source/basics/00_package.ipynb #b6135881
 import importlib
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from debias_nli.data.splits import load_data as load_data
     from debias_nli.data.synthetic import demo_corpus as demo_corpus
     from debias_nli.data.writing import write_pairs as write_pairs
+    from debias_nli.experiments.repair.repair import repair as repair
     from debias_nli.measure.audit import audit as audit
     from debias_nli.measure.evaluation import evaluate as evaluate
     from debias_nli.measure.frozen_probe import FrozenProbe as FrozenProbe
@@ -40,6 +41,8 @@ if TYPE_CHECKING:
     from debias_nli.methods.poe import poe_learner as poe_learner
     from debias_nli.methods.recommended import Recommended as Recommended
     from debias_nli.methods.reweight import Reweight as Reweight
+    from debias_nli.methods.rewrites.making import make_rewrites as make_rewrites
+    from debias_nli.methods.rewrites.method import Rewrites as Rewrites
     from debias_nli.methods.subtract import Subtract as Subtract
     from debias_nli.models.experts import fit_expert as fit_expert
     from debias_nli.models.experts import out_of_fold as out_of_fold
@@ -54,7 +57,7 @@ if TYPE_CHECKING:
     from debias_nli.study.study import run_study as run_study
     from debias_nli.study.study_result import load_study as load_study
 
-# %% ../nbs/source/basics/00_package.ipynb #2a6ca2b3
+# %% ../nbs/source/basics/00_package.ipynb #361e3026
 __version__ = "0.3.0"
 
 _HOMES = {
@@ -64,6 +67,7 @@ _HOMES = {
     "data.splits": ["load_data"],
     "data.synthetic": ["demo_corpus"],
     "data.writing": ["write_pairs"],
+    "experiments.repair.repair": ["repair"],
     "measure.audit": ["audit"],
     "measure.evaluation": ["evaluate"],
     "measure.frozen_probe": ["FrozenProbe", "probe"],
@@ -82,6 +86,8 @@ _HOMES = {
     "methods.poe": ["ProductOfExperts", "poe_learner"],
     "methods.recommended": ["Recommended"],
     "methods.reweight": ["Reweight"],
+    "methods.rewrites.making": ["make_rewrites"],
+    "methods.rewrites.method": ["Rewrites"],
     "methods.subtract": ["Subtract"],
     "models.experts": ["fit_expert", "out_of_fold"],
     "models.loading": ["load_predictor"],

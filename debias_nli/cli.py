@@ -17,8 +17,9 @@ from typing import NoReturn
 from . import __version__
 from .messages import InputError
 
-# %% ../nbs/source/commands/00_cli.ipynb #cb686b1e
+# %% ../nbs/source/commands/00_cli.ipynb #692aae45
 COMMANDS = {
+    "repair": "train the shortcuts out of a model that you have, and compare it with the untouched one",
     "run": "train baseline and de-biased models, probe and evaluate them, and write a report",
     "audit": "measure how biased a dataset is",
     "evaluate": "measure a model's accuracy and its reliance on the bias",

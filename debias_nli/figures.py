@@ -43,7 +43,7 @@ def themed(
         yield figure, figure.subplots(**grid)
         figure.draw_without_rendering()  # Ticks are made lazily, and would miss the theme
 
-# %% ../nbs/source/basics/04_figures.ipynb #a241039b
+# %% ../nbs/source/basics/04_figures.ipynb #514cc1e1
 _FIXED = {
     "baseline": 7,
     "adversarial": 0,
@@ -59,6 +59,7 @@ _FIXED = {
     "closed-form": 13,
     "filter": 14,
     "other-premises": 8,
+    "rewrites": 6,
 }
 
 

@@ -14,9 +14,16 @@ from platformdirs import user_cache_dir
 
 from .messages import InputError, check_choice
 
-# %% ../nbs/source/basics/02_settings.ipynb #dd2646da
-_DEFAULTS = {"device": "auto", "data": "", "runs": "runs", "scale": "cpu", "cache": user_cache_dir("debias_nli")}
-_FOLDERS = {"data", "runs", "cache"}
+# %% ../nbs/source/basics/02_settings.ipynb #f46e1f9c
+_DEFAULTS = {
+    "device": "auto",
+    "data": "",
+    "runs": "runs",
+    "scale": "cpu",
+    "cache": user_cache_dir("debias_nli"),
+    "parser": "",
+}
+_FOLDERS = {"data", "runs", "cache", "parser"}
 
 
 def _from_file(name: str) -> str:
@@ -35,9 +42,9 @@ def _from_file(name: str) -> str:
         return str(folder / Path(value).expanduser()) if value and name in _FOLDERS else value
     return ""
 
-# %% ../nbs/source/basics/02_settings.ipynb #048c3d46
+# %% ../nbs/source/basics/02_settings.ipynb #14c56333
 def setting(
-    name: str,  # `device`, `data`, `runs`, `scale` or `cache`
+    name: str,  # `device`, `data`, `runs`, `scale`, `cache` or `parser`
     value: str | Path | None = None,  # An argument, which wins when it is given
 ) -> str:
     "The value of a setting; empty when it has none."

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['add_read_options', 'read_options']
 
-# %% ../../nbs/source/commands/01_options.ipynb #258e367d
+# %% ../../nbs/source/commands/01_options.ipynb #09a3e1ba
 import argparse
+from dataclasses import Field
 from typing import Any
 
 # %% ../../nbs/source/commands/01_options.ipynb #30e7ce9e
@@ -32,3 +33,20 @@ def read_options(arguments: argparse.Namespace) -> dict[str, Any]:
     "The flags that were given, as keywords for `read_pairs` and `load_data`."
     given = {keyword: getattr(arguments, f"read_{keyword}") for keyword in _FLAGS}
     return {keyword: value for keyword, value in given.items() if value is not None}
+
+# %% ../../nbs/source/commands/01_options.ipynb #0e8fac28
+def add_option_flag(group: Any, name: str, found: Field[Any]) -> None:
+    "Give `group` a flag for one option."
+    rules, flag = found.metadata, "--" + name.replace("_", "-")
+    choices = f": {', '.join(rules['choices'])}" if rules["choices"] else ""
+    default = "" if found.default is None or rules["kind"] is bool else f" (default: {found.default})"
+    value = {"type": rules["kind"], "metavar": {int: "N", float: "X", str: "NAME"}.get(rules["kind"])}
+    how = {"action": "store_true"} if rules["kind"] is bool else value
+    group.add_argument(flag, dest=f"option_{name}", default=None, help=rules["help"] + choices + default, **how)
+
+
+def given_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    "Each option's value; `None` if its flag was not given."
+    return {
+        name.removeprefix("option_"): value for name, value in vars(arguments).items() if name.startswith("option_")
+    }

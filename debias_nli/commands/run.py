@@ -5,29 +5,18 @@
 # %% auto #0
 __all__ = ['add_arguments', 'main']
 
-# %% ../../nbs/source/commands/10_run.ipynb #738eb522
+# %% ../../nbs/source/commands/10_run.ipynb #5a5dfe2a
 import argparse
 import os
-from dataclasses import Field
-from typing import Any
 
-from .options import add_read_options, read_options
+from .options import add_option_flag, add_read_options, given_options, read_options
 from ..messages import log
 from ..methods.options import option_fields
 from ..methods.registry import METHODS, method_options
 from ..study.config import RunConfig
 from ..study.run import DEFAULT_METHODS, run
 
-# %% ../../nbs/source/commands/10_run.ipynb #91dc14d6
-def _add_flag(group: Any, name: str, found: Field[Any]) -> None:
-    rules, flag = found.metadata, "--" + name.replace("_", "-")
-    choices = f": {', '.join(rules['choices'])}" if rules["choices"] else ""
-    default = "" if found.default is None or rules["kind"] is bool else f" (default: {found.default})"
-    value = {"type": rules["kind"], "metavar": {int: "N", float: "X", str: "NAME"}.get(rules["kind"])}
-    how = {"action": "store_true"} if rules["kind"] is bool else value
-    group.add_argument(flag, dest=f"option_{name}", default=None, help=rules["help"] + choices + default, **how)
-
-
+# %% ../../nbs/source/commands/10_run.ipynb #89a99ab0
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     "The flags of `debias-nli run`."
     parser.add_argument("--out", required=True, metavar="DIR", help="the run's folder; the same command resumes it")
@@ -49,26 +38,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "model and training", "The defaults are the fast recipe's, for an LSTM on real data."
     )
     for found in option_fields(RunConfig):
-        _add_flag(group, found.name, found)
+        add_option_flag(group, found.name, found)
     group = parser.add_argument_group("methods")
     group.add_argument(
         "--adversaries", dest="option_adversaries", type=int, metavar="N", help="short for the next flag"
     )
     for name, found in method_options().items():
-        _add_flag(group, name, found)
+        add_option_flag(group, name, found)
     add_read_options(parser)
 
 
 def main(arguments: argparse.Namespace) -> None:
     "Do the run, and print its summary."
-    options = {
-        name.removeprefix("option_"): value for name, value in vars(arguments).items() if name.startswith("option_")
-    }
     own = {
         name: getattr(arguments, name)
         for name in ("out", "seeds", "eval", "max_cost", "device", "overwrite", "distributed")
     }
-    result = run(arguments.data, arguments.methods, read_options=read_options(arguments), **own, **options)
+    result = run(
+        arguments.data, arguments.methods, read_options=read_options(arguments), **own, **given_options(arguments)
+    )
     if arguments.distributed and os.environ.get("RANK", "0") != "0":
         return
     print(result)

@@ -49,7 +49,20 @@ def paired_test(
     differing = int((first != second).sum())
     return float(stats.binomtest(int((first & ~second).sum()), differing).pvalue) if differing else 1.0
 
-# %% ../../nbs/source/measure/01_statistics.ipynb #0a873a69
+# %% ../../nbs/source/measure/01_statistics.ipynb #4db65d28
+def paired_change(
+    right_before: ArrayLike,  # Whether one model is right, for each pair
+    right_after: ArrayLike,  # The same for the other model, in the same order
+    groups: ArrayLike | None = None,  # Equal for pairs that were made together, and so are not independent
+) -> tuple[float, float, float]:
+    "The change in accuracy, and the ends of its 95% interval."
+    change = np.asarray(right_after, dtype=np.float64) - np.asarray(right_before, dtype=np.float64)
+    group = np.arange(len(change)) if groups is None else np.unique(np.asarray(groups), return_inverse=True)[1]
+    # One imagined change keeps the interval open when no answer changed, as in Agresti and Min (2005).
+    error = math.sqrt(np.square(np.bincount(group, change - change.mean())).sum() + 1) / len(change)
+    return float(change.mean()), max(change.mean() - 1.96 * error, -1), min(change.mean() + 1.96 * error, 1)
+
+# %% ../../nbs/source/measure/01_statistics.ipynb #38a69897
 def holm(p_values: ArrayLike) -> np.ndarray:
     "Holm's adjusted p-values, in the order given. A NaN stays NaN, and does not count as a test."
     raw = np.asarray(p_values, dtype=np.float64)

@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['partial_losses', 'OtherPremises']
 
-# %% ../../nbs/source/methods/23_other_premises.ipynb #8a332efd
-from contextlib import nullcontext
+# %% ../../nbs/source/methods/23_other_premises.ipynb #35e7862b
 from dataclasses import dataclass
 
+import numpy as np
 import pandas as pd
 import torch
 
@@ -17,7 +17,7 @@ from ..messages import InputError
 from .expert_loss import KnowsRows
 from .method import Dial
 from .options import option
-from .steps import BFloat16
+from .steps import autocast_of
 from ..models.bi_encoder import BiEncoder
 
 # %% ../../nbs/source/methods/23_other_premises.ipynb #bb7317b5
@@ -28,7 +28,14 @@ def partial_losses(
     "Each pair's negative log-probability of its possible labels together."
     return logits.float().logsumexp(dim=1) - logits.float().masked_fill(~possible, -torch.inf).logsumexp(dim=1)
 
-# %% ../../nbs/source/methods/23_other_premises.ipynb #4beeabff
+# %% ../../nbs/source/methods/23_other_premises.ipynb #d21e030e
+def possible_labels(names: pd.Series, labels: tuple[str, ...]) -> torch.Tensor:
+    "For each of `names`, which of a model's `labels` agree with it."
+    given, known = names.to_numpy(dtype=object)[:, None], np.array(labels, dtype=object)
+    is_coarse = (given == "not_entailment") | (known == "not_entailment")
+    return torch.from_numpy((given == known) | (is_coarse & (given != "entailment") & (known != "entailment")))
+
+# %% ../../nbs/source/methods/23_other_premises.ipynb #eba4476c
 @dataclass(eq=False, repr=False)
 class OtherPremises(KnowsRows):
     "Also trains on each hypothesis with another premise, and on each pair swapped."
@@ -69,8 +76,7 @@ class OtherPremises(KnowsRows):
 
     def before_backward(self) -> None:  # By now, no other method is listening to the encoder
         shift, labels = len(self.rows) // 2, torch.arange(self.pred.shape[1], device=self.pred.device)
-        half = next((callback.dtype for callback in self.cbs if isinstance(callback, BFloat16)), None)
-        with torch.autocast(self.pred.device.type, half) if half else nullcontext():
+        with autocast_of(self.learn):
             (unrelated, swapped), premises = self._logits(shift), self.premise_ids[self.rows]
         differs = (premises != premises.roll(shift))[: len(unrelated)]
         loss = self.unrelated * (partial_losses(unrelated, labels != 0) * differs).mean()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['METHODS', 'method_options', 'make_methods', 'find_dial']
 
-# %% ../../nbs/source/methods/30_registry.ipynb #09772968
+# %% ../../nbs/source/methods/30_registry.ipynb #e000e537
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -23,9 +23,10 @@ from .other_premises import OtherPremises
 from .poe import ProductOfExperts
 from .recommended import Recommended
 from .reweight import Reweight
+from .rewrites.method import Rewrites
 from .subtract import Subtract
 
-# %% ../../nbs/source/methods/30_registry.ipynb #61781da4
+# %% ../../nbs/source/methods/30_registry.ipynb #3e5695e8
 _BUILT_IN: list[type[Method]] = [
     GradientReversal,
     Reweight,
@@ -40,6 +41,7 @@ _BUILT_IN: list[type[Method]] = [
     Filter,
     OtherPremises,
     Recommended,
+    Rewrites,
 ]
 METHODS = {kind.method_name: kind for kind in _BUILT_IN}
 

@@ -108,7 +108,7 @@ def sample_train(corpus: dict[str, pd.DataFrame], rows: int | None) -> dict[str,
         raise InputError(f"Every training pair is labelled {train['label'].iloc[0]}, so there is nothing to learn.")
     return corpus | {"train": train}
 
-# %% ../../nbs/source/study/10_planning.ipynb #e3c41bc8
+# %% ../../nbs/source/study/10_planning.ipynb #6b6ba8dc
 def _split_warnings(dls: PairLoaders, others: Mapping[str, pd.DataFrame]) -> list[str]:
     train, dev, test = (loader.dataset.pairs for loader in dls.loaders)
     present = set(dls.train_ds.targets.unique().tolist())
@@ -145,8 +145,8 @@ def describe_pairs(pairs: pd.DataFrame) -> dict[str, Any]:
     return {"rows": len(pairs), "fingerprint": fingerprint(pairs), "dropped": dropped}
 
 
-def describe_environment(config: RunConfig, device: torch.device) -> dict[str, Any]:
-    "The versions, hardware and number format of training."
+def describe_environment(config: Any, device: torch.device) -> dict[str, Any]:
+    "The versions, hardware and number format of training. `config` has a `precision`."
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     details = {
         "device": name,
