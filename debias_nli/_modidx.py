@@ -1821,6 +1821,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                      'debias_nli/methods/rewrites/words.py'),
                                                    'debias_nli.methods.rewrites.words.form': ( 'source/rewrites/words.html#form',
                                                                                                'debias_nli/methods/rewrites/words.py'),
+                                                   'debias_nli.methods.rewrites.words.has_one_lemma': ( 'source/rewrites/words.html#has_one_lemma',
+                                                                                                        'debias_nli/methods/rewrites/words.py'),
                                                    'debias_nli.methods.rewrites.words.number_name': ( 'source/rewrites/words.html#number_name',
                                                                                                       'debias_nli/methods/rewrites/words.py'),
                                                    'debias_nli.methods.rewrites.words.replaced': ( 'source/rewrites/words.html#replaced',

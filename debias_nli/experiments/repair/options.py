@@ -33,7 +33,7 @@ class RepairOptions:
         None, "how many of a transformer's top layers to train (default: half)", low=1, kind=int
     )
     anchor: float = option(1.0, "the weight of the real pairs that hold the model to its own answers", low=0)
-    hypothesis_strength: float = option(0.6, "α, how much of the hypothesis-only expert to take out", low=0)
+    hypothesis_strength: float = option(1.0, "α, how much of the hypothesis-only expert to take out", low=0)
     overlap_strength: float = option(0.2, "β, how much of the overlap expert to take out", low=0)
     eval_rows: int = option(3000, "pairs sampled from each dev and test set; 0 for all", low=0)
     precision: str = option("auto", "the number format of training", choices=PRECISIONS)

@@ -21,17 +21,17 @@ from debias_nli.methods.rewrites.material import (
 )
 from .words import dependents, form, sentence, text_of
 
-# %% ../../../nbs/source/rewrites/13_assertion.ipynb #f1722f3c
+# %% ../../../nbs/source/rewrites/13_assertion.ipynb #121ef447
 _VERBS = {
-    ENTAILED: listed("realize discover notice regret reveal prove confirm verify recall understand"),
+    ENTAILED: listed("realize discover notice acknowledge reveal prove confirm verify recall understand"),
     NEUTRAL: listed("""
-    suspect imagine suppose guess fear expect suggest allege reckon speculate presume insist dream
+    surmise wager suppose guess fear expect suggest allege reckon speculate presume insist dream
 """),
 }
 _OPENINGS = {
-    ENTAILED: """Fortunately,; Sadly,; Indeed,; In fact,; Undeniably,; Naturally,; Surprisingly,; Undoubtedly,;
+    ENTAILED: """Fortunately,; Sadly,; Indeed,; In fact,; Undeniably,; Naturally,; Surprisingly,; Admittedly,;
         Luckily,; Unquestionably,; Needless to say,; It is a fact that; It turns out that; It is no secret that""",
-    NEUTRAL: """Perhaps; Possibly,; Allegedly,; Presumably,; Conceivably,; Purportedly,; With luck,; Ideally,;
+    NEUTRAL: """Perhaps; Arguably,; Reputedly,; Presumably,; Conceivably,; Purportedly,; With luck,; Ideally,;
         It could be that; It is rumored that; There is a chance that; It is unclear if; Chances are that""",
     CONTRADICTED: "It is a myth that; It is a lie that; It is simply wrong to say that",
 }
@@ -102,11 +102,11 @@ def cut_out(parsed: Parsed, material: Material) -> Rewritten:
                 ):
                     yield sentence(tree.text), sentence(text_of(tokens)), ENTAILED if _ASSERTS[word.lower_] else NEUTRAL
 
-# %% ../../../nbs/source/rewrites/13_assertion.ipynb #d09a7f84
+# %% ../../../nbs/source/rewrites/13_assertion.ipynb #2935ccb8
 _BEFORE_THE_ACT = {
     ENTAILED: ["managed to", "went on to", "took the time to", "dared to", "happened to", "did not hesitate to"],
-    NEUTRAL: ["planned to", "wanted to", "promised to", "intended to", "offered to", "was urged to", "agreed to"],
-    NOT_ENTAILED: ["failed to", "refused to", "declined to", "pretended to", "neglected to", "did not manage to"],
+    NEUTRAL: ["planned to", "longed to", "promised to", "intended to", "offered to", "was urged to", "agreed to"],
+    NOT_ENTAILED: ["was unable to", "refused to", "declined to", "pretended to", "neglected to", "did not manage to"],
 }
 
 

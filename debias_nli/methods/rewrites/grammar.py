@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/source/rewrites/04_grammar.ipynb #52e8ffcc
+# %% ../../../nbs/source/rewrites/04_grammar.ipynb #eb9e12b9
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,7 +13,7 @@ from typing import Any
 
 from .lexicon import ACTORS, HUMANS, listed
 from .parser import is_english
-from .words import Edit, dependents, form, sentence, text_of
+from .words import Edit, dependents, form, has_one_lemma, sentence, text_of
 
 # %% ../../../nbs/source/rewrites/04_grammar.ipynb #2cda581e
 _TRICKY = set(
@@ -180,7 +180,7 @@ class Clause:
         "The clause as a sentence."
         return sentence(self.words(subject, negation, edit))
 
-# %% ../../../nbs/source/rewrites/04_grammar.ipynb #e755a574
+# %% ../../../nbs/source/rewrites/04_grammar.ipynb #40111d33
 def _is_finite(token: Any) -> bool:
     return token.tag_ in ("VBZ", "VBP", "VBD", "MD")
 
@@ -208,6 +208,8 @@ def read_clause(tree: Any) -> Clause | None:
     if conjugate(lemma, subject, past) != first.lower_ or (negation is not None and negation.i != first.i + 1):
         return None
     if first != verb and not (tail[0] == verb or tail[0].dep_ in ("aux", "auxpass")):
+        return None
+    if not has_one_lemma(verb):
         return None
     if lemma == "do" and first != verb:
         lemma, tail = verb.lemma_, tail[1:]

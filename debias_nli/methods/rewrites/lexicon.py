@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/source/rewrites/02_lexicon.ipynb #9789c714
+# %% ../../../nbs/source/rewrites/02_lexicon.ipynb #8e345311
 def listed(text: str) -> list[str]:
     "The words of `text`."
     return text.split()
@@ -18,18 +18,18 @@ def _table(text: str) -> dict[str, list[str]]:
 KINDS = _table("""
     animal: dog cat horse cow sheep goat pig donkey camel elephant monkey rabbit squirrel giraffe lion tiger zebra bird;
     mammal: dog cat horse cow otter badger deer fox wolf llama hamster whale dolphin kangaroo leopard raccoon bear;
-    dog: poodle beagle terrier collie spaniel bulldog greyhound dalmatian retriever dachshund husky pug chihuahua;
-    bird: pigeon sparrow parrot eagle owl swan goose seagull penguin heron falcon flamingo pelican crow duck;
+    dog: beagle terrier collie spaniel bulldog greyhound dalmatian retriever dachshund husky pug chihuahua;
+    bird: pigeon sparrow eagle owl swan goose seagull penguin heron falcon flamingo pelican crow duck;
     reptile: lizard snake turtle crocodile iguana alligator; snake: cobra python viper rattlesnake;
     insect: bee wasp beetle butterfly ant moth grasshopper dragonfly mosquito;
-    tree: oak maple birch willow elm cedar redwood sycamore; flower: tulip daisy orchid lily daffodil sunflower rose;
+    tree: maple birch willow elm cedar redwood sycamore; flower: tulip daisy orchid lily daffodil sunflower carnation;
     plant: fern cactus shrub vine; fruit: apple banana pear peach mango pineapple melon plum apricot lemon strawberry;
     vegetable: carrot onion potato cabbage turnip radish leek cucumber; pastry: croissant strudel eclair;
-    dessert: cake cupcake brownie sundae pudding; snack: pretzel cracker cookie; meal: breakfast lunch dinner;
+    dessert: cake cupcake brownie sundae pudding; snack: pretzel cracker cookie;
     beverage: beer coffee soda lemonade cocktail smoothie milkshake;
-    instrument: guitar violin piano flute trumpet saxophone cello banjo harp accordion clarinet trombone tuba drum;
-    vehicle: car truck bus van motorcycle tractor scooter bicycle tram ambulance; car: sedan hatchback limousine taxi;
-    boat: canoe kayak yacht sailboat rowboat ferry gondola dinghy; aircraft: helicopter airplane glider;
+    instrument: guitar piano flute trumpet saxophone cello banjo harp accordion clarinet trombone tuba drum;
+    vehicle: car truck bus van motorcycle tractor scooter bicycle tram ambulance; car: hatchback limousine taxi;
+    boat: kayak yacht sailboat rowboat ferry gondola dinghy; aircraft: helicopter airplane glider;
     tool: hammer wrench screwdriver chisel shovel rake drill axe; weapon: sword rifle pistol spear dagger;
     utensil: spoon fork ladle spatula whisk; container: bucket jar basket box bottle barrel crate;
     bag: backpack handbag satchel; toy: doll frisbee kite yo-yo; seat: stool armchair sofa bench;
@@ -42,8 +42,7 @@ KINDS = _table("""
     shoe: sneaker sandal loafer slipper; book: textbook dictionary cookbook atlas biography memoir;
     publication: newspaper magazine pamphlet; picture: photograph painting sketch; song: ballad lullaby hymn anthem;
     document: contract passport invoice memo receipt certificate; film: documentary western thriller;
-    event: wedding concert festival parade funeral conference; game: chess poker checkers;
-    sport: soccer basketball baseball tennis hockey volleyball golf rugby football badminton;
+    event: wedding concert festival parade funeral conference;
     organization: charity corporation university; storm: hurricane blizzard thunderstorm
 """)
 
@@ -78,20 +77,21 @@ def narrower(noun: str) -> list[str]:
     "The nouns that are less general than `noun`."
     return KINDS.get(noun) or PEOPLE.get(noun, [])
 
-# %% ../../../nbs/source/rewrites/02_lexicon.ipynb #f632e480
+# %% ../../../nbs/source/rewrites/02_lexicon.ipynb #71f14015
 def _groups(text: str) -> list[list[str]]:
     return [group.split() for group in text.split(";")]
 
 
 _EXCLUSIVE = {
     "ADJ": _groups("""red blue green yellow black white pink purple orange brown gray; young elderly; young old;
-        tall short; big small; large tiny; huge little; happy sad; cheerful gloomy; wet dry; clean dirty; empty crowded;
+        tall short; big small; large tiny; huge little; happy gloomy; cheerful sad; wet dry; clean dirty; empty crowded;
         busy deserted; sunny rainy; indoor outdoor; male female; wooden metal plastic; fat skinny; blond brunette;
         noisy quiet; expensive cheap; wide narrow; deep shallow; ancient modern; rich poor; calm angry; heavy light;
         professional amateur; snowy grassy sandy; easy difficult; safe dangerous; strong weak; beautiful ugly"""),
     "VERB": _groups("sit stand; walk run; laugh cry; smile frown; push pull; buy sell; win lose; open close"),
     "NOUN": _groups("""man woman; boy girl; lady gentleman; mother father; day night; morning evening; summer winter;
-        beach forest desert meadow; street field; snow sand grass mud; city village""")
+        beach forest desert meadow; street field; snow sand grass mud; city village; breakfast lunch dinner;
+        chess poker checkers; soccer basketball baseball tennis hockey volleyball golf rugby football badminton""")
     + [members for kind, members in KINDS.items() if kind not in ("garment", "picture", "film", "organization")],
 }
 

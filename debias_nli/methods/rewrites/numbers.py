@@ -160,12 +160,12 @@ def recounted_pair(pair: Pair, material: Material) -> Rewritten:
         if len(counted) == 2 and counted[0] == counted[1] and "and" not in trees[0].text.split():
             yield from _recounted(stated[0], claimed[0], material.rng)
 
-# %% ../../../nbs/source/rewrites/14_numbers.ipynb #bcba3f2d
+# %% ../../../nbs/source/rewrites/14_numbers.ipynb #55f52882
 def redated(parsed: Parsed, material: Material) -> Rewritten:
     "Something that happened in one year, against another year, or a time before or after one."
     rng, tree = material.rng, parsed.tree
     years = [token for token in tree[1:] if re.fullmatch(r"1[1-9]\d\d|20[0-2]\d", token.text)]
-    if len(years) == 1 and years[0].nbor(-1).lower_ == "in" and years[0].dep_ == "pobj" and is_plain(tree):
+    if len(years) == 1 and years[0].nbor(-1).lower_ == "in" and years[0].head.head.pos_ == "VERB" and is_plain(tree):
         year, at = int(years[0].text), years[0].i
         other = year + rng.choice([-1, 1]) * rng.randint(1, 40)
         for word, holds in (("before", year < other), ("after", year > other), ("in", False)):

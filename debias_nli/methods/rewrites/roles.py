@@ -61,11 +61,11 @@ def exchanged(clause: Clause, material: Material) -> Rewritten:
     elif doer.acts and target.determiner and not (end or target.after) and rng.random() < 0.1:
         yield act.say(doer, target), act.say(doer, target, passive=True), ENTAILED
 
-# %% ../../../nbs/source/rewrites/12_roles.ipynb #bc08248b
+# %% ../../../nbs/source/rewrites/12_roles.ipynb #9ecb22f5
 _BESIDE = ["beside", "across from", "opposite", "close to", "ahead of", "far from", "to the left of", "away from"]
 _ONE_WAY = listed("""
-    follow greet watch photograph praise interview question blame visit tease teach hire warn invite scold push
-    sketch ignore applaud film startle rescue overtake imitate comfort accuse chase trust serve assist
+    greet watch question tease hire scold push sketch ignore applaud film startle rescue overtake imitate comfort accuse
+    chase trust serve assist congratulate interrupt guide escort lecture mock criticize pursue summon
 """)
 
 

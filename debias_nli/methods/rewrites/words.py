@@ -14,7 +14,7 @@ from typing import Any
 import inflect
 import lemminflect
 
-# %% ../../../nbs/source/rewrites/03_words.ipynb #142f1b48
+# %% ../../../nbs/source/rewrites/03_words.ipynb #ff74c91d
 _english = inflect.engine()
 
 
@@ -24,6 +24,11 @@ def form(lemma: str, tag: str) -> str:
     if tag == "NNS":
         return _english.plural_noun(lemma)  # type: ignore[arg-type]
     return lemminflect.getInflection(lemma, tag)[0] if tag.startswith("VB") else lemma
+
+
+def has_one_lemma(verb: Any) -> bool:
+    "Whether the parser and the dictionary agree on a verb's lemma. For singing, the parser says singe."
+    return lemminflect.getLemma(verb.lower_, "VERB")[:1] == (verb.lemma_,)
 
 
 def number_name(number: int) -> str:
