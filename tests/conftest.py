@@ -1,4 +1,6 @@
+import importlib.util
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -78,3 +80,40 @@ def tiny_electra(tmp_path_factory):
     from debias_nli.models.tiny import tiny_checkpoint
 
     return tiny_checkpoint(tmp_path_factory.mktemp("electra"))
+
+
+@pytest.fixture(scope="session")
+def parser():
+    """Marks a test that needs spaCy's English parser, which is not on PyPI."""
+    named = os.environ.get("DEBIAS_NLI_PARSER") or os.environ.get("DEBIAS_NLI_TEST_HUB")
+    if not (named or importlib.util.find_spec("en_core_web_sm")):
+        pytest.skip("needs spaCy's en_core_web_sm: install it, or set DEBIAS_NLI_PARSER or DEBIAS_NLI_TEST_HUB=1")
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tiny_electra, tmp_path_factory):
+    """Makes a plain transformers folder that has learned the demo corpus, with `rows` of its output layer."""
+    from transformers import AutoConfig, AutoModelForSequenceClassification
+
+    from debias_nli import demo_corpus
+    from debias_nli.study.config import make_config
+    from debias_nli.study.training import make_loaders, train_model
+
+    start = shutil.copytree(tiny_electra, tmp_path_factory.mktemp("start") / "model")
+    AutoConfig.from_pretrained(start, initializer_range=0.15).save_pretrained(start)  # Smaller weights often stall
+    config = make_config(
+        {"precision": "fp32", "model": start, "reuse": "none", "epochs": 4, "batch_size": 40, "learning_rate": 5e-3}
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DEBIAS_NLI_CACHE", str(tmp_path_factory.mktemp("cache")))
+        dls = make_loaders(config, demo_corpus(train_rows=1000, test_rows=60), device="cpu")
+    weights = train_model(config, dls).model.classifier.state_dict()
+
+    def make(names=("CONTRADICTION", "ENTAILMENT", "NEUTRAL"), rows=(2, 0, 1)):
+        folder = shutil.copytree(tiny_electra, tmp_path_factory.mktemp("nli") / "model")
+        model = AutoModelForSequenceClassification.from_pretrained(folder, id2label=dict(enumerate(names)))
+        model.load_state_dict({key: value[[*rows]] if "out_proj" in key else value for key, value in weights.items()})
+        model.save_pretrained(folder)
+        return folder
+
+    return make

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 import torch
 from scipy.stats import binomtest
-from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification, pipeline
+from transformers import AutoModel, pipeline
 
 from debias_nli import InputError, demo_corpus, load_predictor, nli_dataloaders, nli_learner, run, run_study
 from debias_nli.methods.subtract import Subtract
@@ -17,34 +17,11 @@ from debias_nli.study.config import make_config
 from debias_nli.study.grid import Study, expand
 from debias_nli.study.jobs import StudyData, untouched_jobs
 from debias_nli.study.run_experts import fit_run_expert
-from debias_nli.study.training import make_loaders, train_model
+from debias_nli.study.training import make_loaders
 from debias_nli.study.worker import perform
 
 QUICK = {"epochs": 1, "probe_rows": 0, "precision": "fp32"}
 SHUFFLED = ["CONTRADICTION", "ENTAILMENT", "NEUTRAL"]
-
-
-@pytest.fixture(scope="module")
-def checkpoint(tiny_electra, tmp_path_factory):
-    """Makes a plain transformers folder that has learned the demo corpus, with `rows` of its output layer."""
-    start = shutil.copytree(tiny_electra, tmp_path_factory.mktemp("start") / "model")
-    AutoConfig.from_pretrained(start, initializer_range=0.15).save_pretrained(start)  # Smaller weights often stall
-    config = make_config(
-        QUICK | {"model": start, "reuse": "none", "epochs": 4, "batch_size": 40, "learning_rate": 5e-3}
-    )
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("DEBIAS_NLI_CACHE", str(tmp_path_factory.mktemp("cache")))
-        dls = make_loaders(config, demo_corpus(train_rows=1000, test_rows=60), device="cpu")
-    weights = train_model(config, dls).model.classifier.state_dict()
-
-    def make(names=SHUFFLED, rows=(2, 0, 1)):
-        folder = shutil.copytree(tiny_electra, tmp_path_factory.mktemp("nli") / "model")
-        model = AutoModelForSequenceClassification.from_pretrained(folder, id2label=dict(enumerate(names)))
-        model.load_state_dict({key: value[[*rows]] if "out_proj" in key else value for key, value in weights.items()})
-        model.save_pretrained(folder)
-        return folder
-
-    return make
 
 
 def two_way(corpus):

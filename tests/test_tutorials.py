@@ -7,7 +7,7 @@ import pytest
 from nbclient import NotebookClient
 
 TUTORIALS = sorted((Path(__file__).parents[1] / "nbs" / "tutorials").glob("*.ipynb"))
-NEEDS = {"01_quick_start": ["real_data", "hub"], "03_hub_model": ["hub"]}
+NEEDS = {"00_repair": ["real_data", "hub", "parser"], "01_quick_start": ["real_data", "hub"], "03_hub_model": ["hub"]}
 
 
 @pytest.mark.slow
