@@ -1817,6 +1817,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                 'debias_nli/methods/rewrites/unrelated.py')},
             'debias_nli.methods.rewrites.words': { 'debias_nli.methods.rewrites.words._with_article': ( 'source/rewrites/words.html#_with_article',
                                                                                                         'debias_nli/methods/rewrites/words.py'),
+                                                   'debias_nli.methods.rewrites.words.beside': ( 'source/rewrites/words.html#beside',
+                                                                                                 'debias_nli/methods/rewrites/words.py'),
                                                    'debias_nli.methods.rewrites.words.content': ( 'source/rewrites/words.html#content',
                                                                                                   'debias_nli/methods/rewrites/words.py'),
                                                    'debias_nli.methods.rewrites.words.deleted': ( 'source/rewrites/words.html#deleted',

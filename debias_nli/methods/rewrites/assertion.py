@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/source/rewrites/13_assertion.ipynb #061c8f2a
+# %% ../../../nbs/source/rewrites/13_assertion.ipynb #5ef73ab7
 from typing import Any
 
 from .grammar import Clause, conjugate, is_plain
@@ -19,7 +19,7 @@ from debias_nli.methods.rewrites.material import (
     Parsed,
     Rewritten,
 )
-from .words import dependents, form, sentence, text_of
+from .words import beside, dependents, form, sentence, text_of
 
 # %% ../../../nbs/source/rewrites/13_assertion.ipynb #121ef447
 _VERBS = {
@@ -71,7 +71,7 @@ def joined(clause: Clause, material: Material) -> Rewritten:
         for label, joins in _JOINS.items():
             yield sentence(rng.choice(joins.split(";")).format(*halves)), clause.say(), label
 
-# %% ../../../nbs/source/rewrites/13_assertion.ipynb #02270310
+# %% ../../../nbs/source/rewrites/13_assertion.ipynb #2160f141
 _ASSERTS = {"if": False, "unless": False} | dict.fromkeys(("because", "although", "though", "while", "after"), True)
 
 
@@ -92,7 +92,7 @@ def cut_out(parsed: Parsed, material: Material) -> Rewritten:
         if word.dep_ == "mark" and word.lower_ in _ASSERTS and verb.dep_ == "advcl" and verb.head.dep_ == "ROOT":
             inner = [token for token in verb.subtree if token != word and token.text not in ",."]
             outer = [token for token in tree if token not in set(verb.subtree) and token.text not in ",."]
-            concedes = word.i and word.nbor(-1).lower_ in ("even", "as")
+            concedes = beside(word, -1).lower_ in ("even", "as")
             for head, tokens in ((verb, inner), (verb.head, outer)):
                 # Captions have "while" by the thousand, and would crowd out the rest.
                 if (

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/source/rewrites/11_generality.ipynb #d1a7941e
+# %% ../../../nbs/source/rewrites/11_generality.ipynb #d02e6166
 import random
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -16,6 +16,7 @@ from .material import CONTRADICTED, ENTAILED, NEUTRAL, Material, Rewritten
 from .negation import denial
 from debias_nli.methods.rewrites.words import (
     Edit,
+    beside,
     deleted,
     dependents,
     form,
@@ -25,14 +26,15 @@ from debias_nli.methods.rewrites.words import (
     text_of,
 )
 
-# %% ../../../nbs/source/rewrites/11_generality.ipynb #028e1da4
+# %% ../../../nbs/source/rewrites/11_generality.ipynb #b99ea761
 _NOT_A_SUBSET = set(
     listed("""
     fake former toy stuffed artificial false alleged possible potential likely so-called hot good bad great real
     different similar whole entire certain various several first second third last next main major high low long
-    total mere pretty fair lucky wrong right free own
+    total mere pretty fair lucky wrong right free own middle
 """)
 )
+_BODY = set(listed("eye hair hand foot arm leg head skin"))  # Everybody has these, so "a man with eyes" reads badly
 PLACES = ("in", "on", "at", "near", "beside", "inside", "outside", "under", "behind", "during", "along", "across")
 _NEEDS_ITS_PLACE = set(
     listed("""
@@ -48,10 +50,11 @@ def can_lose_its_place(verb: Any) -> bool:
 
 def is_removable(adjective: Any) -> bool:
     "Whether the noun phrase is still true without `adjective`."
-    alone = not list(adjective.children) and adjective.whitespace_ and adjective.nbor().pos_ in ("NOUN", "ADJ")
-    follows = adjective.i == 0 or adjective.nbor(-1).pos_ not in ("ADJ", "PUNCT", "CCONJ", "ADV")
+    alone = not list(adjective.children) and adjective.whitespace_ and beside(adjective, 1).pos_ in ("NOUN", "ADJ")
+    follows = beside(adjective, -1).pos_ not in ("ADJ", "PUNCT", "CCONJ", "ADV")
     is_adjective = adjective.tag_ == "JJ" and adjective.dep_ == "amod" and adjective.head.pos_ == "NOUN"
-    return bool(is_adjective and alone and follows) and adjective.lower_ not in _NOT_A_SUBSET
+    is_needed = adjective.lower_ in _NOT_A_SUBSET or adjective.like_num or adjective.head.lemma_ in _BODY
+    return bool(is_adjective and alone and follows) and not is_needed
 
 
 def is_free_noun(noun: Any) -> bool:
@@ -87,7 +90,8 @@ def _predicate_steps(clause: Clause, rng: random.Random) -> list[tuple[Edit, Edi
             other = f"{'a ' * (noun.tag_ == 'NN')}{form(rng.choice(others), noun.tag_)}"
             steps.append(({}, {noun.i: f"{noun.text} or {other}"}))
     for place in dependents(clause.verb, "prep"):
-        is_last = place.right_edge == clause.tail[-1] and dependents(place, "pobj")
+        is_somewhere = any(noun.pos_ in ("NOUN", "PROPN") for noun in dependents(place, "pobj"))
+        is_last = place.right_edge == clause.tail[-1] and is_somewhere and beside(place, -1).lemma_ not in _BODY
         if is_last and place.lower_ in PLACES and can_lose_its_place(clause.verb):
             steps.append(({}, deleted(place)))
     return steps

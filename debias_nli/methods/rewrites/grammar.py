@@ -15,7 +15,7 @@ from .lexicon import ACTORS, HUMANS, listed
 from .parser import is_english
 from .words import Edit, dependents, form, has_one_lemma, sentence, text_of
 
-# %% ../../../nbs/source/rewrites/04_grammar.ipynb #2cda581e
+# %% ../../../nbs/source/rewrites/04_grammar.ipynb #cf870724
 _TRICKY = set(
     listed("""
     no not n't never nobody nothing none nor neither nowhere without hardly barely rarely seldom few only just even
@@ -31,7 +31,8 @@ _READABLE = re.compile(r"[A-Za-z0-9 ,'$%-]+(\.\d[A-Za-z0-9 ,'$%-]*)*\.?")
 def is_readable(text: str) -> bool:
     "Whether `text` is one written sentence of moderate length, with no unusual punctuation."
     is_spoken = re.search(r"\b(uh|um|yeah|oh|you know)\b", text, re.IGNORECASE)
-    return 3 <= len(text.split()) <= 32 and bool(_READABLE.fullmatch(text)) and not is_spoken
+    is_garbled = re.search(r"\b(\w+) \1\b|--", text, re.IGNORECASE)
+    return 3 <= len(text.split()) <= 32 and bool(_READABLE.fullmatch(text)) and not (is_spoken or is_garbled)
 
 
 def is_plain(tokens: Sequence[Any], but: Any = None) -> bool:
@@ -79,7 +80,7 @@ class Phrase:
         "The phrase as it is when it is mentioned again."
         return self.having("the") if self.is_indefinite else self
 
-# %% ../../../nbs/source/rewrites/04_grammar.ipynb #455e8530
+# %% ../../../nbs/source/rewrites/04_grammar.ipynb #a3b1fb9b
 _PRONOUNS = {"i": False, "he": False, "she": False, "it": False, "we": True, "they": True, "you": True}
 _DETERMINERS = ("a", "an", "the", "some", "this", "that", "these", "those", "his", "her", "their", "its", "my", "our")
 
@@ -97,6 +98,8 @@ def read_phrase(noun: Any, edit: Edit | None = None) -> Phrase | None:
     if headline or (plural and determiner in ("a", "an")):
         return None
     before, after = [each for each in tokens if each.i <= noun.i], [each for each in tokens if each.i > noun.i]
+    if any(dependents(number, "quantmod", "advmod") for number in dependents(noun, "nummod")):  # "Over ten geese"
+        return None
     is_name = not determiner and (noun.pos_ == "PROPN" or bool(dependents(noun, "poss")))
     return Phrase(determiner, text_of(before, edit), lemma, plural, text_of(after, edit), is_name)
 

@@ -77,11 +77,13 @@ def narrower(noun: str) -> list[str]:
     "The nouns that are less general than `noun`."
     return KINDS.get(noun) or PEOPLE.get(noun, [])
 
-# %% ../../../nbs/source/rewrites/02_lexicon.ipynb #71f14015
+# %% ../../../nbs/source/rewrites/02_lexicon.ipynb #c7d0f2d1
 def _groups(text: str) -> list[list[str]]:
     return [group.split() for group in text.split(";")]
 
 
+# Kinds whose members can go together, or are too unlike to stand in one sentence.
+_MIXED = listed("animal mammal garment picture film organization device")
 _EXCLUSIVE = {
     "ADJ": _groups("""red blue green yellow black white pink purple orange brown gray; young elderly; young old;
         tall short; big small; large tiny; huge little; happy gloomy; cheerful sad; wet dry; clean dirty; empty crowded;
@@ -91,8 +93,9 @@ _EXCLUSIVE = {
     "VERB": _groups("sit stand; walk run; laugh cry; smile frown; push pull; buy sell; win lose; open close"),
     "NOUN": _groups("""man woman; boy girl; lady gentleman; mother father; day night; morning evening; summer winter;
         beach forest desert meadow; street field; snow sand grass mud; city village; breakfast lunch dinner;
-        chess poker checkers; soccer basketball baseball tennis hockey volleyball golf rugby football badminton""")
-    + [members for kind, members in KINDS.items() if kind not in ("garment", "picture", "film", "organization")],
+        chess poker checkers; soccer basketball baseball tennis hockey volleyball golf rugby football badminton;
+        dog cat goat pig fox; horse camel donkey cow elephant""")
+    + [members for kind, members in KINDS.items() if kind not in _MIXED],
 }
 
 

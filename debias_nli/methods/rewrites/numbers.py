@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/source/rewrites/14_numbers.ipynb #4310d637
+# %% ../../../nbs/source/rewrites/14_numbers.ipynb #81f747f1
 import math
 import random
 import re
@@ -24,7 +24,7 @@ from debias_nli.methods.rewrites.material import (
     Parsed,
     Rewritten,
 )
-from .words import dependents, form, number_name, sentence, text_of
+from .words import beside, dependents, form, number_name, sentence, text_of
 
 # %% ../../../nbs/source/rewrites/14_numbers.ipynb #3e49d1d1
 class _Quantity(NamedTuple):
@@ -38,17 +38,17 @@ def _label(premise: _Quantity, hypothesis: _Quantity) -> str:
         return ENTAILED
     return CONTRADICTED if premise.high < hypothesis.low or hypothesis.high < premise.low else NEUTRAL
 
-# %% ../../../nbs/source/rewrites/14_numbers.ipynb #0535ba90
+# %% ../../../nbs/source/rewrites/14_numbers.ipynb #124f97a9
 class _Spelling(NamedTuple):
     rng: random.Random
     countable: bool = True
     sign: str = ""  # Such as $
     digits: bool = False  # Never in words
+    after_preposition: bool = False
 
     def __call__(self, number: int) -> str:
-        in_words = not (self.digits or self.sign) and self.rng.random() < (
-            0.65 if number <= 12 else 0.15 * (number < 100)
-        )
+        chance = 0.65 if number <= 12 else 0.15 if number < 100 else 0
+        in_words = not (self.digits or self.sign) and self.rng.random() < chance
         return number_name(number) if in_words else f"{self.sign}{number:,}"
 
 
@@ -61,7 +61,8 @@ def _bound(number: int, spell: _Spelling) -> _Quantity:
     above, below = (number + 0.5, math.inf), (0, number - 0.5)
     ranges = {"more than": above, "over": above, fewer: below, "under": below, "at least": (number, math.inf)}
     ranges |= {"at most": (0, number), "no more than": (0, number)}
-    words = spell.rng.choice([*ranges, "more than", fewer, fewer])
+    choices = [words for words in ranges if not (spell.after_preposition and words in ("over", "under"))]
+    words = spell.rng.choice([*choices, "more than", fewer, fewer])
     return _Quantity(f"{words} {spell(number)}", *ranges[words])
 
 
@@ -79,11 +80,11 @@ def _quantities(number: int, spell: _Spelling) -> list[tuple[str, str, str]]:
         claims += [_Quantity(f"{rng.choice(['about', 'roughly', 'around'])} {spell(rounded)}", number, number)]
     return [(stated.words, claim.words, _label(stated, claim)) for claim in claims if claim.words != stated.words]
 
-# %% ../../../nbs/source/rewrites/14_numbers.ipynb #be9d55b6
+# %% ../../../nbs/source/rewrites/14_numbers.ipynb #68ef6ad5
 _NAMES = {number_name(number): number for number in range(2, 100)}
 _MEASURES = set(
     listed("""
-    percent % year month week day hour minute second mile foot meter inch pound dollar acre ton
+    percent % year month week day hour minute second mile foot meter metre kilometer yard inch pound dollar acre ton
 """)
 )
 
@@ -99,20 +100,16 @@ def _value(token: Any) -> int | None:
 def _counts(tree: Any) -> list[Any]:
     found = []
     for token in tree[:-1]:
-        before, noun = tree[token.i - 1] if token.i else None, token.head
-        is_money = before is not None and before.text == "$"
-        before = (tree[token.i - 2] if token.i > 1 else None) if is_money else before
-        is_free = before is None or (before.pos_ in ("VERB", "AUX", "ADP") and before.lower_ not in _QUALIFIERS)
-        is_count = (
-            token.dep_ == "nummod" and (noun.tag_ == "NNS" or noun.lower_ in ("percent", "%")) and noun.i > token.i
-        )
-        is_whole = token.nbor().text != "-" and not dependents(token, "quantmod", "conj", "advmod", "prep")
-        if (
-            (_value(token) or 0) > 1
-            and is_free
-            and is_whole
-            and (is_money or (is_count and not dependents(noun, "conj")))
-        ):
+        noun, is_money = token.head, beside(token, -1).text == "$"
+        before = beside(token, -2 if is_money else -1)
+        is_free = before.pos_ in ("", "VERB", "AUX", "ADP") and before.lower_ not in _QUALIFIERS
+        is_plural = noun.tag_ == "NNS" or noun.lower_ in ("percent", "%")
+        # In "9 ball billiards", the number belongs to the word after it.
+        between = {word.pos_ for word in tree[token.i + 1 : noun.i]}
+        is_count = token.dep_ == "nummod" and is_plural and noun.i > token.i and between <= {"ADJ"}
+        is_whole = beside(token, 1).text != "-" and not dependents(token, "quantmod", "conj", "advmod", "prep")
+        is_amount = is_money or (is_count and not dependents(noun, "conj"))
+        if (_value(token) or 0) > 1 and is_free and is_whole and is_amount:
             found.append(token)
     return found
 
@@ -121,17 +118,18 @@ _QUALIFIERS = set(listed("about around over under above below between from to wi
 
 
 def _spelling(token: Any, rng: random.Random) -> _Spelling:
-    sign = "$" if token.i and token.nbor(-1).text == "$" else ""
-    return _Spelling(rng, not sign and token.head.lemma_ not in _MEASURES, sign, token.nbor().text == "%")
+    sign = "$" if beside(token, -1).text == "$" else ""
+    countable, before = not sign and token.head.lemma_ not in _MEASURES, beside(token, -2 if sign else -1)
+    return _Spelling(rng, countable, sign, beside(token, 1).text == "%", before.pos_ == "ADP")
 
 
 def _with(token: Any, quantity: str) -> str:
-    sign = {token.i - 1: ""} if token.i and token.nbor(-1).text == "$" else {}
+    sign = {token.i - 1: ""} if beside(token, -1).text == "$" else {}
     return sentence(text_of(token.doc, {token.i: quantity, **sign}))
 
 
 def _recounted(stated: Any, claimed: Any, rng: random.Random) -> Rewritten:
-    is_share = stated.nbor().lower_ in ("percent", "%")
+    is_share = beside(stated, 1).lower_ in ("percent", "%")
     number = min(_value(stated) or 2, 34) if is_share else _value(stated) or 2  # Stays under 100
     for premise, hypothesis, label in _quantities(number, _spelling(stated, rng)):
         yield _with(stated, premise), _with(claimed, hypothesis), label
@@ -160,12 +158,12 @@ def recounted_pair(pair: Pair, material: Material) -> Rewritten:
         if len(counted) == 2 and counted[0] == counted[1] and "and" not in trees[0].text.split():
             yield from _recounted(stated[0], claimed[0], material.rng)
 
-# %% ../../../nbs/source/rewrites/14_numbers.ipynb #55f52882
+# %% ../../../nbs/source/rewrites/14_numbers.ipynb #7ebb65e7
 def redated(parsed: Parsed, material: Material) -> Rewritten:
     "Something that happened in one year, against another year, or a time before or after one."
     rng, tree = material.rng, parsed.tree
     years = [token for token in tree[1:] if re.fullmatch(r"1[1-9]\d\d|20[0-2]\d", token.text)]
-    if len(years) == 1 and years[0].nbor(-1).lower_ == "in" and years[0].head.head.pos_ == "VERB" and is_plain(tree):
+    if len(years) == 1 and beside(years[0], -1).lower_ == "in" and years[0].head.head.pos_ == "VERB" and is_plain(tree):
         year, at = int(years[0].text), years[0].i
         other = year + rng.choice([-1, 1]) * rng.randint(1, 40)
         for word, holds in (("before", year < other), ("after", year > other), ("in", False)):

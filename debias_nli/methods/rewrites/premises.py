@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/source/rewrites/15_premises.ipynb #8ba73d9c
+# %% ../../../nbs/source/rewrites/15_premises.ipynb #2dea2e12
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,9 +13,9 @@ from .generality import PLACES, can_lose_its_place, is_free_noun, is_removable
 from .grammar import is_plain
 from .lexicon import ACTORS, HUMANS, KINDS, listed, rivals, wider
 from .material import CONTRADICTED, ENTAILED, NEUTRAL, Material, Pair, Rewritten
-from .words import Edit, content, deleted, dependents, replaced, sentence, text_of
+from .words import Edit, beside, content, deleted, dependents, replaced, sentence, text_of
 
-# %% ../../../nbs/source/rewrites/15_premises.ipynb #20283bf7
+# %% ../../../nbs/source/rewrites/15_premises.ipynb #a9b360b9
 _CLOTHES = {
     *KINDS["garment"],
     *KINDS["hat"],
@@ -37,13 +37,19 @@ def _only(tree: Any, lemma: str) -> Any:
 
 
 def _is_swappable(word: Any) -> bool:
-    return is_free_noun(word) or is_removable(word) or (word.pos_ == "VERB" and not dependents(word, "dobj", "prt"))
+    # One is in one place at a time, but can be near, or with, many things.
+    is_alone = word.dep_ != "pobj" or word.head.lower_ in ("in", "on", "at", "into", "through", "across", "down", "of")
+    is_bare_verb = word.pos_ == "VERB" and not dependents(word, "dobj", "prt")
+    return (is_free_noun(word) and is_alone) or is_removable(word) or is_bare_verb
 
 
 def _rivals(word: Any) -> list[str]:
     choices = rivals(word.lemma_, word.pos_)
     is_skin = "purple" in choices and (word.head.lemma_ in HUMANS or word.head.lower_ in ("people", "male", "female"))
-    return [] if is_skin else choices
+    is_childs_age = "old" in (word.lemma_, *choices) and word.head.lemma_ not in ("man", "woman", "person", "couple")
+    # "A small big dog": only a lone adjective can be changed without a look at the others.
+    has_company = word.pos_ == "ADJ" and len(dependents(word.head, "amod")) > 1
+    return [] if is_skin or is_childs_age or has_company else choices
 
 
 def _vaguer(word: Any) -> Edit | None:
@@ -84,7 +90,7 @@ def changed_word(pair: Pair, material: Material) -> Rewritten:
     if pair.label == ENTAILED and (edit := _vaguer(word)):
         yield _edited(pair, edit, NEUTRAL)
 
-# %% ../../../nbs/source/rewrites/15_premises.ipynb #7297dcfa
+# %% ../../../nbs/source/rewrites/15_premises.ipynb #be669878
 _EASILY_GUESSED = set(
     listed("""
     water snow air ground wave ocean pool ice stage field court hand camera music ball hill
@@ -107,7 +113,7 @@ def dropped_detail(pair: Pair, material: Material) -> Rewritten:
                 word.pos_ in ("VERB", "CCONJ") for word in words
             )
             stands_free = "," not in premise.text and (
-                part.right_edge.i == end or part.right_edge.nbor().pos_ != "CCONJ"
+                part.right_edge.i == end or beside(part.right_edge, 1).pos_ != "CCONJ"
             )
             if is_brief and stands_free and (is_worn or (is_place and can_lose_its_place(part.head))):
                 yield _edited(pair, deleted(part), NEUTRAL)
@@ -136,20 +142,16 @@ def settled_conflict(pair: Pair, material: Material) -> Rewritten:
                 if edit := _vaguer(stated):
                     yield _edited(pair, edit, NEUTRAL)
 
-# %% ../../../nbs/source/rewrites/15_premises.ipynb #87dcc931
+# %% ../../../nbs/source/rewrites/15_premises.ipynb #11245a82
 def added_detail(pair: Pair, material: Material) -> Rewritten:
     "A neutral pair, with the detail that it lacks added to the premise."
     if pair.label != NEUTRAL or not _is_safe(pair) or not (new := _unsupported(pair)):
         return
     premise, hypothesis = pair.premise.tree, pair.hypothesis.tree
     if len(new) == 1 and is_removable(new[0]) and (noun := _only(premise, new[0].head.lemma_)) is not None:
-        first = next((word.left_edge for word in noun.lefts if word.dep_ in ("amod", "compound", "nmod")), noun)
-        opposites = _rivals(new[0])
-        if (
-            noun.pos_ == "NOUN"
-            and noun.dep_ != "compound"
-            and content(premise).isdisjoint(rivals(new[0].lemma_, "ADJ"))
-        ):
+        first, opposites = next((word.left_edge for word in dependents(noun, "compound")), noun), _rivals(new[0])
+        is_bare = noun.pos_ == "NOUN" and noun.dep_ != "compound" and not dependents(noun, "amod", "nmod")
+        if is_bare and content(premise).isdisjoint(rivals(new[0].lemma_, "ADJ")):
             yield _edited(pair, {first.i: f"{new[0].lower_} {text_of([first])}"}, ENTAILED)
             if opposites:
                 yield _edited(pair, {first.i: f"{material.rng.choice(opposites)} {text_of([first])}"}, CONTRADICTED)

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/source/rewrites/03_words.ipynb #6f40a46e
+# %% ../../../nbs/source/rewrites/03_words.ipynb #c503e242
 import re
 from collections.abc import Iterable, Mapping
 from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 import inflect
@@ -47,7 +48,7 @@ def sentence(*parts: object) -> str:
     text = re.sub(r"(?:^[Aa]n?|(?<= )an?) (\w+)", lambda found: _with_article(found[1]), text)
     return f"{text[:1].upper()}{text[1:]}."
 
-# %% ../../../nbs/source/rewrites/03_words.ipynb #70b9bc46
+# %% ../../../nbs/source/rewrites/03_words.ipynb #72ff6515
 Edit = Mapping[int, str]
 
 
@@ -68,6 +69,12 @@ def replaced(token: Any, lemma: str) -> Edit:
 def deleted(token: Any) -> Edit:
     "The edit that deletes `token`, with all that depends on it."
     return {each.i: "" for each in token.subtree}
+
+
+def beside(token: Any, steps: int) -> Any:
+    "The token that is `steps` after `token`; a blank one, if that is past an end of the sentence."
+    is_inside = 0 <= token.i + steps < len(token.doc)
+    return token.nbor(steps) if is_inside else SimpleNamespace(text="", lower_="", lemma_="", pos_="")
 
 
 def dependents(token: Any, *relations: str) -> list[Any]:
