@@ -5,20 +5,20 @@
 # %% auto #0
 __all__ = ['duplicates', 'leakage']
 
-# %% ../../nbs/source/measure/14_leakage.ipynb #a3b5e21e
+# %% ../../nbs/source/measure/14_leakage.ipynb #b5008ef5
 import itertools
 from collections.abc import Mapping
 
 import pandas as pd
 
-# %% ../../nbs/source/measure/14_leakage.ipynb #7f8e6a48
+from ..data.repeats import sentence_keys
+
+# %% ../../nbs/source/measure/14_leakage.ipynb #7f99aef0
 _SIDES = ["premise", "hypothesis"]
 
 
 def _normalised(pairs: pd.DataFrame) -> pd.DataFrame:
-    return pd.DataFrame(
-        {side: [" ".join(text.casefold().split()).rstrip(".!? ") for text in pairs[side]] for side in _SIDES}
-    )
+    return pd.DataFrame({side: sentence_keys(pairs[side]) for side in _SIDES})
 
 # %% ../../nbs/source/measure/14_leakage.ipynb #30311cc5
 def duplicates(splits: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
