@@ -32,6 +32,7 @@ website:
         contents:
           - leaderboard.ipynb
           - results.ipynb
+          - cleaning.ipynb
           - speed.ipynb
       - section: Reference
         contents:
@@ -50,6 +51,8 @@ website:
             contents: source/measure/*.ipynb
           - section: Behavioural suites
             contents: source/suites/*.ipynb
+          - section: Cleaning
+            contents: source/cleaning/*.ipynb
           - section: Runs and explorers
             contents: source/study/*.ipynb
           - section: Studies

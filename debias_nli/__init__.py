@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/source/basics/00_package.ipynb #5ce16e86
+# %% ../nbs/source/basics/00_package.ipynb #15839836
 import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from debias_nli.cleaning.clean import clean as clean
     from debias_nli.data.batches import nli_dataloaders as nli_dataloaders
     from debias_nli.data.corpora import corpora as corpora
     from debias_nli.data.corpora import load_corpus as load_corpus
@@ -54,10 +55,11 @@ if TYPE_CHECKING:
     from debias_nli.study.study import run_study as run_study
     from debias_nli.study.study_result import load_study as load_study
 
-# %% ../nbs/source/basics/00_package.ipynb #2a6ca2b3
+# %% ../nbs/source/basics/00_package.ipynb #96a5d142
 __version__ = "0.3.0"
 
 _HOMES = {
+    "cleaning.clean": ["clean"],
     "data.batches": ["nli_dataloaders"],
     "data.corpora": ["corpora", "load_corpus"],
     "data.reading": ["read_pairs"],

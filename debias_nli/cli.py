@@ -17,10 +17,11 @@ from typing import NoReturn
 from . import __version__
 from .messages import InputError
 
-# %% ../nbs/source/commands/00_cli.ipynb #cb686b1e
+# %% ../nbs/source/commands/00_cli.ipynb #535314da
 COMMANDS = {
     "run": "train baseline and de-biased models, probe and evaluate them, and write a report",
     "audit": "measure how biased a dataset is",
+    "clean": "write a dataset back scored and flagged, or with its shortcut taken out",
     "evaluate": "measure a model's accuracy and its reliance on the bias",
     "check": "run the behavioural suites on one or more models",
     "predict": "print labels and probabilities for a file of pairs",

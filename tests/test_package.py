@@ -7,7 +7,7 @@ from pathlib import Path
 import debias_nli
 
 PACKAGE = Path(debias_nli.__file__).parent
-LAYERS = {"data": 1, "models": 2, "methods": 3, "measure": 3, "study": 4, "commands": 5, "cli": 5}
+LAYERS = {"data": 1, "models": 2, "methods": 3, "measure": 3, "study": 4, "cleaning": 4, "commands": 5, "cli": 5}
 
 
 def imports_of(path):

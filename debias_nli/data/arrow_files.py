@@ -62,7 +62,7 @@ def _check_rows(title: str, rows: int) -> None:
     if rows > MAX_ROWS:
         raise InputError(f"{title} has more than the limit of {MAX_ROWS:,} rows.")
 
-# %% ../../nbs/source/data/07b_arrow.ipynb #539f8bcd
+# %% ../../nbs/source/data/07b_arrow.ipynb #96dd75e6
 def _table(title: str, batches: Iterable[pa.RecordBatch], schema: pa.Schema, first: int = 1) -> Table:
     frame = pa.Table.from_batches(batches, schema).to_pandas(
         ignore_metadata=True, integer_object_nulls=True, use_threads=False
@@ -103,5 +103,5 @@ def read_arrow(file: DataFile, stream: IO[bytes]) -> Table:
         raise
     except pa.ArrowException as error:
         raise InputError(f"Cannot read {title}: it is not a sound {kind} file ({error}).") from None
-    table.class_names = _class_names(file, schema)
+    table.class_names, table.layout = _class_names(file, schema), {"kind": "arrow"}
     return table

@@ -128,7 +128,7 @@ def _is_padded(first: str, separator: str, options: ReadOptions) -> bool:
     spaced = f"{separator} " in first or f" {separator}" in first
     return spaced and is_header(_cells(first, separator), options)
 
-# %% ../../nbs/source/data/05_delimited.ipynb #e8045c22
+# %% ../../nbs/source/data/05_delimited.ipynb #1bcd33a7
 def read_delimited(file: DataFile, encoding: str, options: ReadOptions) -> Table:
     "Read a file whose cells are separated by tabs, commas, semicolons or bars."
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
@@ -154,6 +154,9 @@ def read_delimited(file: DataFile, encoding: str, options: ReadOptions) -> Table
             rows = enumerate((line.rstrip("\r\n").split(separator) for line in lines), start + 1)
         else:
             rows = _quoted_rows(str(file), lines, start, separator, first, options)
-        if _is_padded(first, separator, options):
+        if padded := _is_padded(first, separator, options):
             rows = ((number, [cell.strip() for cell in cells]) for number, cells in rows)
-        return table_from_rows(str(file), rows, has_header, options, ["".join(cells) for cells in head_rows[:start]])
+        table = table_from_rows(str(file), rows, has_header, options, ["".join(cells) for cells in head_rows[:start]])
+    table.layout = {"kind": "delimited", "encoding": encoding, "start": start, "separator": separator}
+    table.layout |= {"quoted": quoting != "none", "padded": padded}
+    return table

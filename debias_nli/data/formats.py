@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['INFERSENT_FILE', 'DATA_SUFFIXES', 'read_table', 'data_files']
 
-# %% ../../nbs/source/data/08_formats.ipynb #8e726d9c
+# %% ../../nbs/source/data/08_formats.ipynb #1a823f89
 import io
 import itertools
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import pandas as pd
@@ -23,7 +24,7 @@ from .spreadsheets import read_workbook
 from .tables import Table, check_cells
 from ..messages import InputError
 
-# %% ../../nbs/source/data/08_formats.ipynb #c0c76bc9
+# %% ../../nbs/source/data/08_formats.ipynb #647650ee
 def _read_xml(file: DataFile) -> Table:
     if file.is_larger_than(MAX_DOCUMENT):
         raise InputError(f"{file} is larger than the limit of {MAX_DOCUMENT:,} bytes for XML. Save it as JSONL.")
@@ -44,9 +45,9 @@ def _read_xml(file: DataFile) -> Table:
         names = {"yes": "entailment", "true": "entailment", "no": no, "false": no, "unknown": "neutral"}
         table.frame["label"] = said.replace(names)
     check_cells(table)
-    return table
+    return replace(table, layout={"kind": "xml"})
 
-# %% ../../nbs/source/data/08_formats.ipynb #4db3fc63
+# %% ../../nbs/source/data/08_formats.ipynb #a321e5cc
 INFERSENT_FILE = re.compile(r"(s1|s2|labels)(\..+)")
 
 
@@ -72,7 +73,7 @@ def _read_infersent(files: dict[str, DataFile], options: ReadOptions) -> Table:
     frame = pd.DataFrame(
         {part: lines[:rows] for part, lines in columns.items()}, pd.RangeIndex(1, rows + 1), dtype="str"
     )
-    return Table(str(files["s1"]), frame)
+    return Table(str(files["s1"]), frame, layout={"kind": "infersent", "files": files})
 
 # %% ../../nbs/source/data/08_formats.ipynb #4ae62d62
 _FIELD = re.compile(r"([\w-]+):(?: (.*))?")
@@ -92,7 +93,7 @@ def _field_records(title: str, lines: Iterable[str]) -> Iterator[tuple[int, dict
             start = start if record else number
             record[found[1]] = found[2] or ""
 
-# %% ../../nbs/source/data/08_formats.ipynb #c9b88921
+# %% ../../nbs/source/data/08_formats.ipynb #ab4b2cd3
 def _read_binary(file: DataFile, is_arrow: bool, options: ReadOptions) -> Table:
     with file.open() as stream:
         if not isinstance(stream, io.BufferedReader):  # These formats jump about, which a packed stream does slowly
@@ -125,14 +126,16 @@ def _read_any(file: DataFile, options: ReadOptions) -> Table:
     fields = itertools.takewhile(bool, (_FIELD.fullmatch(line.strip()) for line in opening.split("\n")))
     if is_header([found[1] for found in fields if found], options):
         with open_text(file, encoding) as text:
-            return table_from_records(str(file), _field_records(str(file), text))
+            table = table_from_records(str(file), _field_records(str(file), text))
+        return replace(table, layout={"kind": "fields", "encoding": encoding})
     return read_delimited(file, encoding, options)
 
 
 def read_table(file: DataFile, options: ReadOptions) -> Table:
     "Read a file of any supported format."
     with enough_memory(str(file)):
-        return _read_any(file, options)
+        table = _read_any(file, options)
+    return replace(table, layout=table.layout | {"file": file})
 
 # %% ../../nbs/source/data/08_formats.ipynb #6ad41ed6
 DATA_SUFFIXES = (

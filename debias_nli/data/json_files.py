@@ -188,7 +188,7 @@ def _document_records(title: str, document: Any, options: ReadOptions, dropped: 
         return [{"split": key} | row if isinstance(row, dict) else row for key, part in lists.items() for row in part]
     return next(iter(lists.values()), [document])
 
-# %% ../../nbs/source/data/06_json.ipynb #949e1773
+# %% ../../nbs/source/data/06_json.ipynb #397ccf69
 def _is_json_lines(lines: Iterable[str]) -> bool:
     head = list(itertools.islice((line for line in map(str.strip, lines) if line and not line.startswith(_NOTES)), 2))
     if len(head) < 2 or len(head[0]) > MAX_LINE or not head[0].startswith("{"):
@@ -224,5 +224,5 @@ def read_json_table(file: DataFile, encoding: str, options: ReadOptions) -> Tabl
             records = (record for part in documents for record in _document_records(title, part, options, dropped))
             table = table_from_records(title, enumerate(records, 1), unit="record")
             check_cells(table)
-    table.dropped = dropped
+    table.dropped, table.layout = dropped, {"kind": "jsonl" if by_line else "json", "encoding": encoding}
     return table

@@ -66,7 +66,7 @@ def parse_label_map(label_map: Mapping[Any, str | None] | str | None) -> dict[st
             raise InputError(f"The label map gives {str(value).strip()!r} two meanings.")
     return parsed
 
-# %% ../../nbs/source/data/03_names.ipynb #b0fe9141
+# %% ../../nbs/source/data/03_names.ipynb #14c03625
 COLUMN_NAMES = {
     "premise": "premise sentence1 sentence_a sent1 s1 text1 text_a premises prem context text evidence evidences",
     "hypothesis": "hypothesis sentence2 sentence_b sent2 s2 text2 text_b hypotheses hypo hyp text_pair claim",
@@ -89,6 +89,7 @@ class ReadOptions:
     quoting: str | None = None
     sheet: str | None = None
     _numbering: Mapping[str, str] | None = None  # What an earlier split's numbers turned out to mean
+    _trace: bool = False  # Whether pairs keep their `Origin`
 
     @property
     def by_position(self) -> bool:

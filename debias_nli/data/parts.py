@@ -65,7 +65,7 @@ def check_parts(files: list[DataFile]) -> None:
                 "Fetch it, or give one file's path."
             )
 
-# %% ../../nbs/source/data/08b_parts.ipynb #eed46225
+# %% ../../nbs/source/data/08b_parts.ipynb #328d00c7
 def read_parts(files: list[DataFile], options: ReadOptions) -> Table:
     "Read one file, or the parts of one table."
     if len(files) == 1:
@@ -84,4 +84,5 @@ def read_parts(files: list[DataFile], options: ReadOptions) -> Table:
         frames[name] = frame.assign(**stored)
     dropped = sum((table.dropped for table in tables), Counter[str]())
     title = f"{first.title} (with {len(files) - 1:,} more)"
-    return Table(title, pd.concat(frames), first.unit, dropped, first.has_header, first.class_names)
+    layout = {"kind": "parts", "tables": tables} if options._trace else {}
+    return Table(title, pd.concat(frames), first.unit, dropped, first.has_header, first.class_names, layout)

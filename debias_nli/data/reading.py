@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MissingLabels', 'pairs_from_table', 'read_source', 'read_pairs']
 
-# %% ../../nbs/source/data/09_reading.ipynb #5e85db64
+# %% ../../nbs/source/data/09_reading.ipynb #b153b5bd
 import json
 import os
 import re
@@ -32,7 +32,7 @@ from debias_nli.data.names import (
 )
 from .parts import are_parts, check_parts, read_parts
 from .sources import DataFile, enough_memory, list_files
-from .tables import HEAD_ROWS, Table
+from .tables import HEAD_ROWS, Origin, Table
 from ..messages import InputError, check_choice, log
 
 # %% ../../nbs/source/data/09_reading.ipynb #24cdeaa1
@@ -309,7 +309,7 @@ def _counted(dropped: Mapping[str, int], places: Mapping[str, str]) -> str:
         for reason, count in dropped.items()
     )
 
-# %% ../../nbs/source/data/09_reading.ipynb #b2870cc0
+# %% ../../nbs/source/data/09_reading.ipynb #4bfdaf4f
 def pairs_from_table(table: Table, options: ReadOptions, labelled: bool = True) -> pd.DataFrame:
     "The pairs in `table`."
     columns, names = _choose_columns(table, options, labelled), list(table.frame.columns)
@@ -344,6 +344,7 @@ def pairs_from_table(table: Table, options: ReadOptions, labelled: bool = True) 
     pairs = (pairs if keep.all() else pairs[keep])[order if labelled else ours].reset_index(drop=True)
     pairs.attrs = {"dropped": dict(dropped), "columns": dict(zip(ours, map(str, names), strict=True))}
     pairs.attrs |= {"assumed_label_map": assumed} if assumed else {}
+    pairs.attrs |= {"origin": Origin(table, keep, columns)} if options._trace else {}
     return pairs
 
 # %% ../../nbs/source/data/09_reading.ipynb #a05ef732

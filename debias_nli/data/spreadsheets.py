@@ -70,7 +70,7 @@ def _rows(sheet: Any, results: Any) -> Iterator[list[str]]:
             cells[at] = text
         yield cells
 
-# %% ../../nbs/source/data/07_spreadsheets.ipynb #3556dfef
+# %% ../../nbs/source/data/07_spreadsheets.ipynb #52aebf65
 def _choose_sheet(title: str, book: Any, options: ReadOptions) -> Any:
     if options.sheet is not None:
         check_choice("sheet", options.sheet, [sheet.title for sheet in book.worksheets])
@@ -100,7 +100,9 @@ def _sheet_table(title: str, book: Any, results: Any, options: ReadOptions) -> T
     width = max(map(len, head))
     padded = (cells + [""] * (width - len(cells)) for cells in itertools.chain(head[start:], rows))
     above = ["".join(cells) for cells in head[:start]]
-    return table_from_rows(title, enumerate(padded, start + 1), has_header, options, above, unit="row")
+    table = table_from_rows(title, enumerate(padded, start + 1), has_header, options, above, unit="row")
+    table.layout = {"kind": "workbook", "sheet": sheet.title, "start": start}
+    return table
 
 # %% ../../nbs/source/data/07_spreadsheets.ipynb #cd28f73e
 def read_workbook(title: str, stream: IO[bytes], options: ReadOptions) -> Table:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Audit', 'check_new_folder', 'audit_record', 'audit']
 
-# %% ../../nbs/source/measure/16_audit.ipynb #c69a0e25
+# %% ../../nbs/source/measure/16_audit.ipynb #de729012
 import textwrap
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,7 +22,7 @@ from .analysis import plain, readable
 from .columns import giveaway_columns
 from .cues import SIGNIFICANCE, against_majority, giveaway_words, length_by_label
 from .findings import baselines_figure, cues_figure, findings, lengths_figure, verdict
-from .held_out import HeldOut, unseen_hypotheses
+from .held_out import HeldOut, easy_rows, unseen_hypotheses, unseen_parts
 from .leakage import duplicates, leakage
 from .scorecard import record_note
 from ..messages import InputError, log
@@ -30,7 +30,7 @@ from ..models.experts import view_features
 from ..pages import Page
 from ..provenance import provenance
 
-# %% ../../nbs/source/measure/16_audit.ipynb #33db70c7
+# %% ../../nbs/source/measure/16_audit.ipynb #98c9c044
 _SHOWN_CUES = 10
 
 
@@ -67,11 +67,12 @@ class Audit:
     def easy_hard(self) -> dict[str, dict[str, pd.DataFrame]]:
         "Every split, cut into `easy` pairs, which a hypothesis-only expert gets right, and `hard` ones."
         held = HeldOut(self.splits, self.record.get("group_by"), self.record["seed"])
-        easy = held.probabilities(held.parts(*self.splits)).argmax(axis=1) == held.targets
-        if self.unseen.get("memorised"):
+        parts, memorised = held.parts(*self.splits), self.unseen.get("memorised", False)
+        easy = easy_rows(held, parts, held.probabilities(parts), memorised)
+        if memorised:
             log.warning(
-                f"{self.unseen['repeated_hypotheses']:,} hypotheses are repeated, so a pair can be easy just because "
-                "its hypothesis was remembered. The hard split does not show that leak."
+                f"{self.unseen['repeated_hypotheses']:,} hypotheses are repeated, and a pair counts as easy if its label "
+                "can be remembered. That is a leak and not a cue, and the hard split does not show it."
             )
         return {
             part: {name: pairs[chosen[held.rows[name]]] for name, pairs in self.splits.items()}
@@ -125,6 +126,8 @@ class Audit:
         page.note(
             "A p-value is that of a one-sided McNemar test against the majority, in which repeats count once. "
             f"Those of the three experts have Holm's correction. A finding needs one under {SIGNIFICANCE}."
+            + " The premise and the overlap are scored on unseen hypotheses."
+            * bool(self.unseen.get("memorised"))
         )
         passing = f"that pass an exact test at {SIGNIFICANCE}, with Holm's correction"
         page.heading("Give-away words").text(f"Words and marks {passing}: {self.cues['word'].nunique():,}.")
@@ -169,7 +172,7 @@ def check_new_folder(folder: str | Path) -> None:
     if path.exists() and not (path.is_dir() and not any(path.iterdir())):
         raise InputError(f"{folder} already exists. Give a new or empty folder for the easy/hard split.")
 
-# %% ../../nbs/source/measure/16_audit.ipynb #e6add75d
+# %% ../../nbs/source/measure/16_audit.ipynb #d881ab55
 def audit_record(splits: dict[str, pd.DataFrame], held: HeldOut, group_by: str | None) -> dict[str, Any]:
     "The splits' sizes and fingerprints, how they were used, the seed and the machine."
     sizes = {
@@ -194,12 +197,16 @@ def audit(
     if list(splits) == ["all"]:
         splits = split_by_column(splits["all"]) or splits
     held = HeldOut(splits, group_by, seed)
-    parts, scored, probabilities = held.parts(held.scored_on), held.rows[held.scored_on], {}
-    for view in ("hypothesis", "premise", "overlap"):
+    parts, scored = held.parts(held.scored_on), held.rows[held.scored_on]
+    log.info("Fitting the hypothesis-only expert.")
+    probabilities, units = {"hypothesis_only": held.probabilities(parts)}, {"hypothesis_only": held.pair_ids[scored]}
+    unseen = unseen_hypotheses(held, parts, probabilities["hypothesis_only"])
+    # A later part takes the place of an earlier one.
+    parts += unseen_parts(held, parts) if unseen["memorised"] else []
+    for view, ids in (("premise", held.premises), ("overlap", held.pair_ids)):
         log.info(f"Fitting the {view}-only expert.")
-        features = None if view == "hypothesis" else view_features(held.pairs, view)
-        probabilities[f"{view}_only"] = held.probabilities(parts, features)
-    units = {name: (held.premises if name == "premise_only" else held.pair_ids)[scored] for name in probabilities}
+        probabilities[f"{view}_only"] = held.probabilities(parts, view_features(held.pairs, view))
+        units[f"{view}_only"] = (held.hypotheses if unseen["memorised"] else ids)[scored]
     of_scored = {name: values[scored] for name, values in probabilities.items()}
     described = splits[held.fitted_on].assign(label=np.array(held.labels)[held.targets[held.fitted]])
     return Audit(
@@ -211,6 +218,6 @@ def audit(
         leakage(splits),
         splits,
         audit_record(splits, held, group_by),
-        unseen_hypotheses(held, parts, probabilities["hypothesis_only"]),
+        unseen,
         giveaway_columns(described),
     )

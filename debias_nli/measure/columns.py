@@ -33,8 +33,9 @@ def _values(column: pd.Series) -> pd.Series:
         return values
     return values.map(lambda cell: "\0".join([cell, *(f"…{run}…" for run in regex.findall(r"\p{L}+|\d+", cell))]))
 
-# %% ../../nbs/source/measure/18_columns.ipynb #a15a1587
-_LABEL_WORDS = regex.compile(r"label|gold|judge?ment|entail|^(bias_score|weight|review_rank|reason)_*$", regex.IGNORECASE)
+# %% ../../nbs/source/measure/18_columns.ipynb #dd0de4e0
+_NUMBERED_LABELS = regex.compile(r"(?i).*(label(?!l?e[rd])|gold|vote|judge?ment|entail).*")
+_ADDED_BY_CLEAN = regex.compile(r"(bias_score|weight|review_rank|reason|likely_wrong_label)_*")
 
 
 def _restates(pairs: pd.DataFrame, name: str) -> bool:
@@ -42,11 +43,15 @@ def _restates(pairs: pd.DataFrame, name: str) -> bool:
     cells = [str(cell) for cell in head[name]]
     spelt = [label_name(part) for cell in cells for part in regex.split(r"[][,;|\n]|' '", cell)]
     named = [each for each in spelt if each != NO_LABEL]
-    if (named and all(named)) or (_LABEL_WORDS.search(name) and not regex.search(r"label+er|by|id$", name.lower())):
+    numbered = _NUMBERED_LABELS.fullmatch(name) and not any(regex.search(r"\p{L}", cell) for cell in cells)
+    if (named and all(named)) or numbered or ("bias_score" in pairs and _ADDED_BY_CLEAN.fullmatch(name)):
         return True
     for side in ("premise", "hypothesis"):
         both = zip(head[side].map(word_tokens), map(word_tokens, cells), strict=True)
-        if cells and np.mean([len({*sentence} & {*cell}) >= 0.8 * len({*sentence}) > 0 for sentence, cell in both]) > 0.8:
+        if (
+            cells
+            and np.mean([len({*sentence} & {*cell}) >= 0.8 * len({*sentence}) > 0 for sentence, cell in both]) > 0.8
+        ):
             return True
     return False
 

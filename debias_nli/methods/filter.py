@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['keep_by_expert', 'keep_by_z_scores', 'Filter']
 
-# %% ../../nbs/source/methods/22_filter.ipynb #55bc11fd
+# %% ../../nbs/source/methods/22_filter.ipynb #b0c181c9
 from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
@@ -17,7 +17,8 @@ from ..messages import InputError
 from .expert_loss import ExpertLoss
 from .method import Dial
 from .options import option
-from ..models.experts import words
+from ..models.cuts import tokens
+from ..models.experts import choose_cut, words
 
 # %% ../../nbs/source/methods/22_filter.ipynb #65ddc0a7
 def keep_by_expert(
@@ -31,12 +32,13 @@ def keep_by_expert(
     by_class = keys.groupby(targets)
     return np.flatnonzero(by_class.rank(ascending=False) > share * by_class.transform("size"))
 
-# %% ../../nbs/source/methods/22_filter.ipynb #1d647031
+# %% ../../nbs/source/methods/22_filter.ipynb #46cecf3a
 def keep_by_z_scores(hypotheses: pd.Series, targets: np.ndarray, share: float, rounds: int = 100) -> np.ndarray:
     "The rows that are left when `share` of them go, from those whose words most give their label away."
     if not any(map(words, hypotheses)):
         raise InputError("No hypothesis has a word in it, so there are no z-scores to filter by.")
-    present = CountVectorizer(analyzer=words, binary=True).fit_transform(hypotheses)
+    blind = choose_cut(hypotheses.to_frame("hypothesis"), targets) == "text"
+    present = CountVectorizer(analyzer=tokens if blind else words, binary=True).fit_transform(hypotheses)
     labels = np.eye(targets.max() + 1)[targets]
     prior, kept, rng = labels.mean(axis=0), np.ones(len(targets), bool), np.random.default_rng(0)
     for cut in np.diff(np.linspace(0, share * len(targets), rounds + 1).astype(int)):

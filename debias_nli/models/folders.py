@@ -15,7 +15,7 @@ from ..data.checkpoints import OWN_VARIANT
 from ..files import atomic, read_json, write_json, write_text
 from ..messages import InputError
 
-# %% ../../nbs/source/models/02_folders.ipynb #ebe4bf08
+# %% ../../nbs/source/models/02_folders.ipynb #a31ffeb6
 MODEL_FORMAT = 2
 
 
@@ -23,7 +23,7 @@ def write_config(folder: str | Path, config: dict[str, Any]) -> None:
     "Record `config` in the folder's `config.json`, beside whatever that holds already."
     path = Path(folder) / "config.json"
     inner = [read_json(file).get("format_version", 1) for file in Path(folder).glob("*/config.json")]
-    version = max([2 if config.get("withheld") or config.get("two_way") else 1, *inner])
+    version = max([2 if config.get("withheld") or config.get("two_way") or config.get("cut") == "text" else 1, *inner])
     write_json(path, (read_json(path) if path.exists() else {}) | {"format_version": version, "debias_nli": config})
 
 

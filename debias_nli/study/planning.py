@@ -7,7 +7,7 @@ __all__ = ['DEFAULT_METHODS', 'plan_methods', 'warn_of_idle_options', 'plan_seed
            'sample_train', 'data_warnings', 'describe_pairs', 'describe_environment', 'digest', 'model_files',
            'by_contents']
 
-# %% ../../nbs/source/study/10_planning.ipynb #5d641b21
+# %% ../../nbs/source/study/10_planning.ipynb #a7fabfc0
 import hashlib
 import json
 import os
@@ -21,6 +21,7 @@ import torch
 
 from ..data.batches import LSTMS, PairLoaders
 from ..data.corpora import TRANSFER_SETS, MissingCorpus
+from ..data.repeats import memory_warning
 from ..data.splits import data_name, fingerprint, load_split
 from ..data.token_cache import cached_tokens
 from ..devices import pick_precision
@@ -108,7 +109,7 @@ def sample_train(corpus: dict[str, pd.DataFrame], rows: int | None) -> dict[str,
         raise InputError(f"Every training pair is labelled {train['label'].iloc[0]}, so there is nothing to learn.")
     return corpus | {"train": train}
 
-# %% ../../nbs/source/study/10_planning.ipynb #e3c41bc8
+# %% ../../nbs/source/study/10_planning.ipynb #f95a9f83
 def _split_warnings(dls: PairLoaders, others: Mapping[str, pd.DataFrame]) -> list[str]:
     train, dev, test = (loader.dataset.pairs for loader in dls.loaders)
     present = set(dls.train_ds.targets.unique().tolist())
@@ -130,6 +131,8 @@ def data_warnings(dls: PairLoaders, others: Mapping[str, pd.DataFrame]) -> list[
     warnings = _split_warnings(dls, others)
     for warning in warnings:
         log.warning(warning)
+    # `load_data` has said this aloud, and the report needs it too.
+    warnings += filter(None, [memory_warning(dls.train_ds.pairs, dls.loaders[2].dataset.pairs)])
     for split, loader in zip(("train", "dev", "test"), dls.loaders, strict=True):
         warnings += loader.dataset.tokenized.warnings(f"the {split} pairs")
     for name, pairs in others.items():
