@@ -33,7 +33,7 @@ def _excess(held: HeldOut, rows: np.ndarray, draw: int) -> float:
     recalls = pd.Series(given == gold).groupby(gold).mean()
     return float(recalls.mean() - 1 / len(recalls))
 
-# %% ../../nbs/source/cleaning/01_filtering.ipynb #6c2458e6
+# %% ../../nbs/source/cleaning/01_filtering.ipynb #b68181b2
 def keep_unbiased(
     held: HeldOut,
     rows: np.ndarray,  # Those to choose from
@@ -45,16 +45,19 @@ def keep_unbiased(
         return rows
     draws, close = 1 - np.random.default_rng(held.seed).random(len(rows)), max(0.01, 0.5 / np.sqrt(quotas.sum()))
     evidence, step = np.zeros((2, len(rows), classes))
-    kept, excess, tried = rows, np.inf, []
+    kept, excess, tried, low, high = rows, np.inf, [], 0.0, None
     for attempt in range(1, 9):
-        if excess > 0:
+        if high is None:  # No round has gone too far
             prior = np.bincount(held.targets[kept], minlength=classes) / len(kept)
             found = fit_rows(held.features, held.targets, kept, classes)(rows)
             evidence, step = evidence + step, np.log(np.maximum(found, 1e-12) / np.maximum(prior, 1e-12))
-        else:
-            step = step / 2
-        kept, last = rows[_draw(evidence + step, targets, draws, quotas)], excess
+        strength = 1 if high is None else (low + high) / 2
+        kept, last = rows[_draw(evidence + strength * step, targets, draws, quotas)], excess
         tried.append((abs(excess := _excess(held, kept, attempt)), attempt, kept))
-        if abs(excess) <= close or (0 < last < excess + 0.003 and excess > 0 and attempt > 2):
+        if abs(excess) <= close or (high is None and attempt > 2 and excess > last - 0.003):
             break
+        if excess < 0:
+            high = strength
+        elif high is not None:
+            low = strength
     return min(tried)[2]

@@ -22,7 +22,7 @@ from .cues import SIGNIFICANCE, accuracy_and_test
 from ..messages import InputError, check_choice
 from ..models.experts import fit_rows, view_features
 
-# %% ../../nbs/source/measure/17_held_out.ipynb #b7781c4d
+# %% ../../nbs/source/measure/17_held_out.ipynb #6034255d
 Parts = list[tuple[np.ndarray, np.ndarray]]
 
 
@@ -77,7 +77,11 @@ class HeldOut:
         "Parts that score each of `rows` out of fold. Another `draw` gives other folds."
         # With many pairs, fewer folds save most of the time and cost little accuracy.
         count, groups = count or (5 if len(rows) <= 20_000 else 3), pd.factorize(self.groups[rows])[0]
-        fold = (np.random.default_rng([self.seed, draw]).permutation(groups.max(initial=0) + 1) % count)[groups]
+        # Groups are dealt out label by label. A fold with too much of one label would be scored by an expert that
+        # has seen too little of it.
+        first_labels = self.targets[rows[np.unique(groups, return_index=True)[1]]]
+        order = np.lexsort((np.random.default_rng([self.seed, draw]).random(len(first_labels)), first_labels))
+        fold = (order.argsort() % count)[groups]
         return [(rows[fold != each], rows[fold == each]) for each in np.unique(fold)]
 
     def parts(self, *splits: str) -> Parts:

@@ -6,7 +6,8 @@
 __all__ = ['VIEWS', 'words', 'overlap', 'LinearExpert', 'view_features', 'fit_rows', 'choose_cut', 'fit_expert', 'out_of_fold',
            'geometric_mean', 'ExpertEnsemble']
 
-# %% ../../nbs/source/models/03_experts.ipynb #c41e3f4a
+# %% ../../nbs/source/models/03_experts.ipynb #06826558
+import functools
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -20,7 +21,7 @@ from scipy import sparse, special
 from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import normalize
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 
 from ..data.labels import label_ids, label_set
 from ..messages import InputError, check_choice
@@ -108,7 +109,7 @@ class LinearExpert:
         arrays = load_file(Path(folder) / "model.safetensors")
         return cls(tuple(config["labels"]), tuple(config["sees"]), config["ngrams"], arrays, config.get("cut", "words"))
 
-# %% ../../nbs/source/models/03_experts.ipynb #01d3cc4c
+# %% ../../nbs/source/models/03_experts.ipynb #19262a93
 def _learn_features(expert: LinearExpert, view: str, pairs: pd.DataFrame) -> sparse.csr_matrix:
     if view not in _TEXT_VIEWS:
         return _shape_features(view, pairs, expert.cut)
@@ -126,6 +127,9 @@ def _learn_features(expert: LinearExpert, view: str, pairs: pd.DataFrame) -> spa
     return _tfidf(counts, expert.arrays[view])
 
 
+_thread_pools = functools.cache(ThreadpoolController)  # Finding them takes longer than a small fit
+
+
 def _regress(
     features: Any, targets: np.ndarray, classes: int, cut: str, weights: np.ndarray | None = None
 ) -> dict[str, np.ndarray]:
@@ -136,7 +140,7 @@ def _regress(
     weight, bias = np.zeros((classes, features.shape[1])), np.log((counts + 1e-6) / len(targets))
     seen = np.flatnonzero(counts)
     if len(seen) > 1 and features.shape[1]:
-        with threadpool_limits(1):  # The products are sparse, and BLAS threads only get in each other's way
+        with _thread_pools().limit(limits=1):  # The products are sparse, and threads only get in each other's way
             fitted = LogisticRegression(solver="newton-cg", tol=tolerance).fit(features, targets, weights)
         bias[seen] = 0
         rows = seen if len(seen) > 2 else seen[1:]
