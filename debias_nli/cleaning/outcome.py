@@ -15,7 +15,7 @@ import pandas as pd
 from ..measure.cues import giveaway_words
 from ..measure.held_out import HeldOut
 
-# %% ../../nbs/source/cleaning/07_outcome.ipynb #ad0905ab
+# %% ../../nbs/source/cleaning/07_outcome.ipynb #be9daef0
 def measure_bias(
     held: HeldOut,
     rows: np.ndarray,
@@ -40,9 +40,12 @@ def measure_bias(
 
 def fresh_audit(held: HeldOut, rows: np.ndarray, weights: np.ndarray | None = None) -> dict[str, float]:
     "`measure_bias`, for a new expert that is fitted on nothing but `rows`."
-    return measure_bias(held, rows, held.probabilities(held.folds(rows, draw=100), weights=weights), weights)
+    draws = range(100, 103 if len(rows) < 3000 else 101)  # On few rows, one draw of the folds is mostly luck
+    found = (held.probabilities(held.folds(rows, draw), weights=weights) for draw in draws)
+    measured = pd.DataFrame([measure_bias(held, rows, probabilities, weights) for probabilities in found])
+    return {str(name): float(value) for name, value in measured.mean().items()} | {"rows": len(rows)}
 
-# %% ../../nbs/source/cleaning/07_outcome.ipynb #76fd069c
+# %% ../../nbs/source/cleaning/07_outcome.ipynb #156a39d6
 def _margin(after: Mapping[str, float]) -> float:
     return max(0.04, 1 / np.sqrt(after["rows"]))
 
@@ -74,7 +77,9 @@ def _on_filtering(before: Mapping[str, float], after: Mapping[str, float], facts
             else "write new hypotheses, as filtering cannot remove a cue that is nearly always right"
         )
         return [*sentences, "The shortcut is still there.", f"Next, {advice}."]
-    if unfiltered["accuracy"] - unfiltered["majority_accuracy"] > _margin(unfiltered):
+    if _gap(after) < -_margin(after):
+        sentences.append("The kept pairs are balanced more exactly than a random sample would be.")
+    elif unfiltered["accuracy"] - unfiltered["majority_accuracy"] > _margin(unfiltered):
         sentences.append(
             f"The cues are weakened and not gone, since an expert fitted on the kept pairs still gets "
             f"{unfiltered['accuracy']:.1%} of {unfiltered['pairs']}, against {unfiltered['majority_accuracy']:.1%}."
