@@ -249,6 +249,14 @@ def test_a_table_in_memory_needs_a_format_to_be_saved_in(tmp_path):
         clean(PAIRS, out=tmp_path / "clean")
 
 
+def test_a_file_that_has_changed_is_not_copied_by_its_old_line_numbers(tmp_path):
+    PAIRS.to_csv(tmp_path / "a.csv")
+    result = clean(tmp_path / "a.csv")
+    PAIRS[1:].to_csv(tmp_path / "a.csv")
+    with pytest.raises(InputError, match="have changed"):
+        result.save(tmp_path / "b.csv")
+
+
 @pytest.mark.slow
 def test_half_of_snli_has_no_shortcut(real_data):
     result = clean("snli", 0.5)

@@ -62,7 +62,7 @@ def _what_is_left(held: HeldOut, kept: np.ndarray, probabilities: np.ndarray) ->
     share = (probabilities[held.fitted][:, prior > 0] / prior[prior > 0]).min(axis=1).mean()
     return {"unfiltered": unfiltered, "unbiased_share": share}
 
-# %% ../../nbs/source/cleaning/09_clean.ipynb #eb45f0ad
+# %% ../../nbs/source/cleaning/09_clean.ipynb #9fd45d08
 def _for_every_row(originals: Originals, columns: pd.DataFrame) -> pd.DataFrame:
     if "suggested_label" in columns:
         spellings = originals.spellings()
@@ -78,10 +78,12 @@ def _for_every_row(originals: Originals, columns: pd.DataFrame) -> pd.DataFrame:
 
 def _notes(originals: Originals, held: HeldOut) -> list[str]:
     notes = [f"The {name} split has no labels, and is passed on as it is." for name in originals.withheld]
-    for name, pairs in originals.splits.items():  # A corpus is cleaned as `load_corpus` gives it
-        count = pairs.attrs.get("dropped", {}).get("no gold label", 0)
-        if count and name in originals.origins and originals.origins[name].labelled.all():
-            notes.append(f"{count:,} rows of {name} have no gold label, and were left out when it was loaded.")
+    # A corpus is cleaned as `load_corpus` gives it, and a table as `read_pairs` gave it.
+    lost = sum(pairs.attrs.get("dropped", {}).get("no gold label", 0) for pairs in originals.splits.values())
+    if lost and len(originals.places) == originals.size:
+        notes.append(
+            f"{lost:,} rows with no gold label were left out when the data was loaded. Give its files to keep them."
+        )
     pairs = originals.splits[held.fitted_on].assign(label=held.pairs["label"].to_numpy()[held.fitted])
     return notes + [
         f"{sentence} Cleaning does not mend that." for sentence, _ in column_findings(giveaway_columns(pairs))[0][:3]

@@ -28,7 +28,7 @@ from ..measure.scorecard import record_note
 from ..messages import log
 from ..pages import Page
 
-# %% ../../nbs/source/cleaning/08_cleaned.ipynb #dec992fe
+# %% ../../nbs/source/cleaning/08_cleaned.ipynb #76d7e3fc
 _RATES = ["majority_accuracy", "hypothesis_only_accuracy", "balanced_accuracy"]
 
 
@@ -75,6 +75,7 @@ class Cleaned:
         originals = self._originals
         paths = output_paths(out, originals.data, self.facts["mode"] != "scores", originals.is_one_file)
         check_output_kind(originals, paths[0])
+        originals.check_unchanged()
         with ExitStack() as stack:  # Both appear, or neither
             for path, (chosen, added) in zip(paths, self._outputs(), strict=False):
                 write_like(originals, chosen, added, stack.enter_context(atomic(path)), whole=path == paths[0])

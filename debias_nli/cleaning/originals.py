@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Originals']
 
-# %% ../../nbs/source/cleaning/05_originals.ipynb #b3477487
+# %% ../../nbs/source/cleaning/05_originals.ipynb #16cc2993
 import os
 from collections import Counter
 from collections.abc import Iterator
@@ -20,8 +20,9 @@ import pandas as pd
 from ..data.names import split_name
 from ..data.splits import split_by_column, traced_splits
 from ..data.tables import Origin, Table
+from ..messages import InputError
 
-# %% ../../nbs/source/cleaning/05_originals.ipynb #e9a78227
+# %% ../../nbs/source/cleaning/05_originals.ipynb #cea74654
 def _named(origin: Origin) -> Table:
     table = origin.table
     if table.has_header:
@@ -48,7 +49,16 @@ class Originals:
         }
         placed = (split_by_column(placed["all"]) if list(placed) == ["all"] else {}) or placed
         self.places = np.concatenate([pairs.pop("\0") for pairs in placed.values()])  # The row of each pair, in order
-        self.splits = placed
+        self.splits, self._stamps = placed, self._stamped()
+
+    def _stamped(self) -> list[Any]:
+        paths = (table.layout["file"].path for _, table, _ in self.parts() if "file" in table.layout)
+        return [path.is_file() and (path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
+
+    def check_unchanged(self) -> None:
+        "Refuse files that have changed since they were read, as their rows may have moved."
+        if self._stamped() != self._stamps:
+            raise InputError("The data's files have changed or moved since they were read. Clean them again.")
 
     def split_of_rows(self) -> np.ndarray:
         "The split of each row. One that has no label is in that of its file, or that which a column of splits names."

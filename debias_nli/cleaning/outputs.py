@@ -67,7 +67,7 @@ def _write_table(table: Table, chosen: np.ndarray, added: pd.DataFrame, path: Pa
         names = {column: dict(enumerate(classes)) for column, classes in table.class_names.items()}
         write_pairs(whole.astype(dict.fromkeys(names, object)).replace(names)[chosen] if names else whole[chosen], path)
 
-# %% ../../nbs/source/cleaning/06_outputs.ipynb #951e9c1f
+# %% ../../nbs/source/cleaning/06_outputs.ipynb #3c9bb679
 def _copy_descriptions(file: DataFile, added: pd.DataFrame, folder: Path, root: Path) -> None:
     kinds = {"b": "bool", "i": "int64", "f": "float64"}
     features = {name: {"dtype": kinds.get(added[name].dtype.kind, "string"), "_type": "Value"} for name in added}
@@ -75,13 +75,13 @@ def _copy_descriptions(file: DataFile, added: pd.DataFrame, folder: Path, root: 
     if folder != root and not file.member:
         described[folder.parent / "dataset_dict.json"] = DataFile(file.path.parent.with_name("dataset_dict.json"))
     for path, source in described.items():
-        if source.exists():
+        if file.location.suffix in (".arrow", ".parquet") and source.exists():
             with source.open() as stream:
                 document = json.load(stream)
             document |= {"features": document["features"] | features} if document.get("features") else {}
             _store(json.dumps(document, indent=2).encode(), path)
 
-# %% ../../nbs/source/cleaning/06_outputs.ipynb #6a5cf617
+# %% ../../nbs/source/cleaning/06_outputs.ipynb #a42f8b38
 def _relative_paths(originals: Originals, files: list[DataFile]) -> dict[DataFile, PurePosixPath]:
     names = {file: PurePosixPath(file.member or file.path.absolute().as_posix()) for file in files}
     given = Path(originals.data).expanduser() if isinstance(originals.data, str | os.PathLike) else None
@@ -117,7 +117,7 @@ def write_like(
     chosen: np.ndarray,  # Whether each row is written
     added: pd.DataFrame,  # New columns, with a value for each row
     path: Path,
-    whole: bool = True,  # If false, a folder gets only the files that have a chosen row
+    whole: bool = True,  # If false, a folder gets only the splits that have a chosen row
 ) -> None:
     "Write rows of the user's data as a file or a folder like the one that they came from."
     parts = list(originals.parts())
@@ -129,7 +129,7 @@ def write_like(
     path.mkdir()
     for at, (name, table, span) in enumerate(parts):
         file, new = table.layout.get("file"), added.iloc[span].reset_index(drop=True)
-        if not (whole or chosen[span].any()):
+        if not (whole or chosen[originals.spans[name]].any()):
             continue
         numbered = f"{name}-part{at}" if originals.tables[name].layout.get("kind") == "parts" else name
         own = (

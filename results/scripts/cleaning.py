@@ -2,8 +2,8 @@
 
     python results/scripts/cleaning.py [STAGE ...]
 
-The stages are cost, filters, wrong_labels and models, and each writes results/cleaning/STAGE.csv. Finished work is
-kept in runs/cleaning, so the script can be stopped and started.
+The stages are audits, cost, filters, wrong_labels and models, and each writes results/cleaning/STAGE.csv. Finished
+work is kept in runs/cleaning, so the script can be stopped and started.
 """
 
 import json
@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from debias_nli import clean, fit_expert, load_corpus, out_of_fold, run, write_pairs
+from debias_nli import audit, clean, fit_expert, load_corpus, out_of_fold, run, write_pairs
 from debias_nli.cleaning.filtering import _draw
 from debias_nli.cleaning.outcome import fresh_audit
 from debias_nli.measure.held_out import HeldOut
@@ -99,6 +99,22 @@ def filters(snli):
     return [once(f"filter-{name}", lambda name=name: measure(name)) for name in names]
 
 
+def audits(snli):
+    def measure(name):
+        found = audit(name).to_dict()
+        figures = {key: value for key, value in found.items() if key.endswith("_accuracy")}
+        counts = {key: found["unseen"][key] for key in ("rows", "distinct_hypotheses")}
+        return {
+            "dataset": name,
+            **counts,
+            **figures,
+            "giveaway_words": len({cue["word"] for cue in found["cues"]}),
+            "verdict": found["verdict"],
+        }
+
+    return [once(f"audit-{name}", lambda name=name: measure(name)) for name in ("snli", "scitail", "sick")]
+
+
 def cost(snli):
     def measure(options):
         shutil.rmtree(folder := WORK / "cost", ignore_errors=True)
@@ -145,7 +161,10 @@ def models(snli):
 
 
 def main() -> None:
-    stages, snli = {stage.__name__: stage for stage in (cost, filters, wrong_labels, models)}, load_corpus("snli")
+    stages, snli = (
+        {stage.__name__: stage for stage in (audits, cost, filters, wrong_labels, models)},
+        load_corpus("snli"),
+    )
     for folder in (RESULTS, WORK):
         folder.mkdir(parents=True, exist_ok=True)
     for name in sys.argv[1:] or stages:
