@@ -103,6 +103,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                       'debias_nli/cleaning/outcome.py'),
                                              'debias_nli.cleaning.outcome._on_filtering': ( 'source/cleaning/outcome.html#_on_filtering',
                                                                                             'debias_nli/cleaning/outcome.py'),
+                                             'debias_nli.cleaning.outcome._on_scores': ( 'source/cleaning/outcome.html#_on_scores',
+                                                                                         'debias_nli/cleaning/outcome.py'),
                                              'debias_nli.cleaning.outcome.cleaning_verdict': ( 'source/cleaning/outcome.html#cleaning_verdict',
                                                                                                'debias_nli/cleaning/outcome.py'),
                                              'debias_nli.cleaning.outcome.fresh_audit': ( 'source/cleaning/outcome.html#fresh_audit',

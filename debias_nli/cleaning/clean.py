@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+
 from .cleaned import Cleaned
+from .filtering import keep_unbiased, training_weights
+from .flags import judge, review_flags
 from .originals import Originals
 from .outcome import fresh_audit, measure_bias
 from .outputs import check_output_kind, output_paths
-
-from .filtering import keep_unbiased, training_weights
-from .flags import judge, review_flags
 from ..data.splits import data_name
 from ..measure.audit import audit_record
 from ..measure.columns import giveaway_columns

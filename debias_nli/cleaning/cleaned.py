@@ -15,12 +15,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import seaborn as sns
+from matplotlib.figure import Figure
+
 from .originals import Originals
 from .outcome import cleaning_verdict
 from .outputs import check_output_kind, output_paths, write_like
 from .text_copies import warn_of_formulas
-from matplotlib.figure import Figure
-
 from ..figures import themed
 from ..files import atomic
 from ..measure.analysis import plain, readable

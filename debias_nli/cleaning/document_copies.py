@@ -17,8 +17,8 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
-from .text_copies import added_values, encoded_like, read_lines
 
+from .text_copies import added_values, encoded_like, read_lines
 from ..data.tables import Table
 from ..messages import log
 

@@ -45,69 +45,70 @@ def fresh_audit(held: HeldOut, rows: np.ndarray, weights: np.ndarray | None = No
     measured = pd.DataFrame([measure_bias(held, rows, probabilities, weights) for probabilities in found])
     return {str(name): float(value) for name, value in measured.mean().items()} | {"rows": len(rows)}
 
-# %% ../../nbs/source/cleaning/07_outcome.ipynb #156a39d6
+# %% ../../nbs/source/cleaning/07_outcome.ipynb #06950cc2
 def _margin(after: Mapping[str, float]) -> float:
     return max(0.04, 1 / np.sqrt(after["rows"]))
 
 
 def _gap(after: Mapping[str, float]) -> float:
-    gaps = (
-        after["hypothesis_only_accuracy"] - after["majority_accuracy"],
-        after["balanced_accuracy"] - after["balanced_chance"],
-    )
+    plain = after["hypothesis_only_accuracy"] - after["majority_accuracy"]
+    gaps = plain, after["balanced_accuracy"] - after["balanced_chance"]
     return max(gaps) if max(gaps) > _margin(after) else max(gaps, key=abs)
 
 
 def _fresh(before: Mapping[str, float], after: Mapping[str, float]) -> str:
-    accuracy, majority, gap = after["hypothesis_only_accuracy"], after["majority_accuracy"], _gap(after)
-    figures = f"{accuracy:.1%} (from {before['hypothesis_only_accuracy']:.1%}), against {majority:.1%} for the best constant answer"
-    if abs(gap) > _margin(after) >= abs(accuracy - majority):
-        figures += f", but a balanced accuracy of {after['balanced_accuracy']:.1%} where chance is {after['balanced_chance']:.1%}"
-    where = "within" if abs(gap) <= _margin(after) else "above it by more than" if gap > 0 else "under it by more than"
-    return f"a fresh hypothesis-only expert gets {figures}: {where} the threshold of {100 * _margin(after):.0f} points."
+    was, accuracy = before["hypothesis_only_accuracy"], after["hypothesis_only_accuracy"]
+    majority, gap, margin = after["majority_accuracy"], _gap(after), _margin(after)
+    figures = f"{accuracy:.1%} (from {was:.1%}), against {majority:.1%} for the best constant answer"
+    if abs(gap) > margin >= abs(accuracy - majority):
+        figures += f", but a balanced accuracy of {after['balanced_accuracy']:.1%}"
+        figures += f" where chance is {after['balanced_chance']:.1%}"
+    where = "within" if abs(gap) <= margin else "above it by more than" if gap > 0 else "under it by more than"
+    return f"a fresh hypothesis-only expert gets {figures}: {where} the threshold of {100 * margin:.0f} points."
 
-
-def _on_filtering(before: Mapping[str, float], after: Mapping[str, float], facts: Mapping[str, Any]) -> list[str]:
-    sentences, unfiltered = [f"On them, {_fresh(before, after)}"], facts["unfiltered"]
+# %% ../../nbs/source/cleaning/07_outcome.ipynb #e397e8b6
+def _on_filtering(before: Mapping[str, float], after: Mapping[str, float], facts: Mapping[str, Any]) -> str:
+    unfiltered, remark = facts["unfiltered"], ""
     if _gap(after) > _margin(after):
         room = min(facts["unbiased_share"], 0.8 * after["rows"] / before["rows"])
-        advice = (
-            f"keep less, such as --keep {room:.1g}"
-            if room >= 0.15
-            else "write new hypotheses, as filtering cannot remove a cue that is nearly always right"
-        )
-        return [*sentences, "The shortcut is still there.", f"Next, {advice}."]
+        hopeless = "write new hypotheses, as too few of these go against the cue"
+        advice = f"keep less, such as --keep {np.floor(room * 20) / 20:g}" if room >= 0.15 else hopeless
+        return f"The shortcut is still there. Next, {advice}."
     if _gap(after) < -_margin(after):
-        sentences.append("The kept pairs are balanced more exactly than a random sample would be.")
+        remark = "The kept pairs are balanced more exactly than a random sample would be. "
     elif unfiltered["accuracy"] - unfiltered["majority_accuracy"] > _margin(unfiltered):
-        sentences.append(
+        remark = (
             f"The cues are weakened and not gone, since an expert fitted on the kept pairs still gets "
-            f"{unfiltered['accuracy']:.1%} of {unfiltered['pairs']}, against {unfiltered['majority_accuracy']:.1%}."
+            f"{unfiltered['accuracy']:.1%} of {unfiltered['pairs']}, against {unfiltered['majority_accuracy']:.1%}. "
         )
-    return [*sentences, "Next, look through the dropped rows, and compare models trained with and without them."]
+    return f"{remark}Next, look through the dropped rows, and compare models trained with and without them."
+
+
+def _on_scores(after: Mapping[str, float], reasons: Mapping[str, int], leak: str) -> str:
+    enough = _gap(after) <= _margin(after)
+    advice = "train with the weights, or filter with --keep" if enough else "try --keep, as the weights are not enough"
+    if not reasons:
+        return f"No row is flagged for review{leak}. Next, {advice}."
+    found = ", ".join(f"{reason} ({count:,})" for reason, count in reasons.items())
+    return f"Flagged for review: {found}{leak}. Next, sort by review_rank and read from the top; then {advice}."
 
 
 def cleaning_verdict(before: Mapping[str, float], after: Mapping[str, float], facts: Mapping[str, Any]) -> str:
     "What was done and what it achieved, in two or three sentences, and what to do next."
     pairs = f"{before['rows']:,} pairs" + ("" if facts["split"] == "all" else f" of {facts['split']}")
-    repeated = facts["unseen"]["memorised"] and f"{facts['unseen']['repeated_hypotheses']:,} hypotheses are repeated"
-    leak = f"; {repeated}, which gives labels away from memory" if repeated else ""
-    if facts["mode"] == "scores":
-        found = ", ".join(f"{reason}: {count:,}" for reason, count in facts["reasons"].items())
-        flagged = f"Flagged for review: {found}{leak}." if found else f"No row is flagged for review{leak}."
-        advice = (
-            "train with the weights, or filter with --keep"
-            if _gap(after) <= _margin(after)
-            else "filter with --keep or write new hypotheses, as weights are not enough"
-        )
-        advice = f"sort by review_rank and read from the top; then {advice}" if found else advice
-        return f"Every row has a bias score and a training weight. With the weights, {_fresh(before, after)} {flagged} Next, {advice}."
+    repeated = facts["unseen"]["repeated_hypotheses"] if facts["unseen"]["memorised"] else 0
+    leak = f"; {repeated:,} hypotheses are repeated, which gives labels away from memory" if repeated else ""
     if not after["rows"]:
-        return f"None of the {pairs} is left{leak}. The hypothesis alone gives every label away, or every pair is flagged. Next, write new hypotheses."
+        cause = "Each is faulty, or has its label given away by its hypothesis"
+        return f"None of the {pairs} is left. {cause}{leak}. Next, write new hypotheses."
+    fresh = _fresh(before, after)
+    if facts["mode"] == "scores":
+        flagged = _on_scores(after, facts["reasons"], leak)
+        return f"Every pair has a bias score and a training weight. With the weights, {fresh} {flagged}"
     if facts["mode"] == "keep":
-        return " ".join([f"Kept {after['rows']:,} of the {pairs}{leak}.", *_on_filtering(before, after, facts)])
+        return f"Kept {after['rows']:,} of the {pairs}{leak}. On them, {fresh} {_on_filtering(before, after, facts)}"
     return (
         f"Of the {pairs}, {after['rows']:,} are hard: the hypothesis alone gets them wrong{leak}. "
-        f"A hard split can be gamed by contradicting that expert, and on this one {_fresh(before, after)} "
+        f"A hard split can be gamed by contradicting that expert, and on this one {fresh} "
         "Next, score models on it beside the whole set, and do not train on it."
     )

@@ -20,10 +20,10 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+
 from .document_copies import copy_arrow, copy_json, copy_workbook, copy_xml
 from .originals import Originals
 from .text_copies import added_values, copy_delimited, copy_fields, copy_jsonl
-
 from ..data.formats import INFERSENT_FILE
 from ..data.reading import read_pairs
 from ..data.sources import DataFile

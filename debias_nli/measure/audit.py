@@ -30,7 +30,7 @@ from ..models.experts import view_features
 from ..pages import Page
 from ..provenance import provenance
 
-# %% ../../nbs/source/measure/16_audit.ipynb #98c9c044
+# %% ../../nbs/source/measure/16_audit.ipynb #b65bf1f8
 _SHOWN_CUES = 10
 
 
@@ -71,8 +71,8 @@ class Audit:
         easy = easy_rows(held, parts, held.probabilities(parts), memorised)
         if memorised:
             log.warning(
-                f"{self.unseen['repeated_hypotheses']:,} hypotheses are repeated, and a pair counts as easy if its label "
-                "can be remembered. That is a leak and not a cue, and the hard split does not show it."
+                f"{self.unseen['repeated_hypotheses']:,} hypotheses are repeated, and a pair counts as easy if its "
+                "label can be remembered. That is a leak and not a cue, and the hard split does not show it."
             )
         return {
             part: {name: pairs[chosen[held.rows[name]]] for name, pairs in self.splits.items()}
