@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['clean']
 
-# %% ../../nbs/source/cleaning/09_clean.ipynb #544e05a1
+# %% ../../nbs/source/cleaning/09_clean.ipynb #545cf505
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 
 from .cleaned import Cleaned
-from .filtering import keep_unbiased, training_weights
+from .filtering import keep_unbiased, training_weights, unbiased_share
 from .flags import judge, review_flags
 from .originals import Originals
 from .outcome import fresh_audit, measure_bias
@@ -26,7 +26,7 @@ from ..measure.findings import column_findings
 from ..measure.held_out import HeldOut, easy_rows, unseen_hypotheses
 from ..messages import InputError, log
 
-# %% ../../nbs/source/cleaning/09_clean.ipynb #91459a11
+# %% ../../nbs/source/cleaning/09_clean.ipynb #d4d2b020
 def _faults(held: HeldOut, flags: pd.DataFrame) -> np.ndarray:
     ids = pd.DataFrame({"pair": held.pair_ids, "label": held.targets})
     votes, voters = (ids.groupby(by)["label"].transform("size") for by in (["pair", "label"], "pair"))
@@ -48,7 +48,7 @@ def _filter(held: HeldOut, reasons: np.ndarray, probabilities: np.ndarray, keep:
     reasons[gone] = np.where(given_away, "the hypothesis gives the label away", "sampled out to reach the share")
 
 
-def _what_is_left(held: HeldOut, kept: np.ndarray, probabilities: np.ndarray) -> dict[str, Any]:
+def _on_unfiltered(held: HeldOut, kept: np.ndarray) -> dict[str, Any]:
     name = next((name for name in ("test", "dev") if name in held.rows and name != held.fitted_on), None)
     parts = (
         [(kept, held.rows[name])] if name else [(np.intersect1d(a, kept), b) for a, b in held.folds(held.fitted, 100)]
@@ -57,10 +57,7 @@ def _what_is_left(held: HeldOut, kept: np.ndarray, probabilities: np.ndarray) ->
     right, gold = held.probabilities(parts)[rows].argmax(axis=1) == held.targets[rows], held.targets[rows]
     unfiltered = {"pairs": name or "all the pairs", "rows": len(rows), "accuracy": right.mean()}
     unfiltered["majority_accuracy"] = np.bincount(gold).max() / len(rows)
-    # Rejection sampling can keep this much of the data and still remove all that the expert sees.
-    prior = np.bincount(held.targets[held.fitted], minlength=len(held.labels)) / len(held.fitted)
-    share = (probabilities[held.fitted][:, prior > 0] / prior[prior > 0]).min(axis=1).mean()
-    return {"unfiltered": unfiltered, "unbiased_share": share}
+    return unfiltered
 
 # %% ../../nbs/source/cleaning/09_clean.ipynb #9fd45d08
 def _for_every_row(originals: Originals, columns: pd.DataFrame) -> pd.DataFrame:
@@ -100,7 +97,7 @@ def _check(keep: Any, hard: bool, model: Any) -> None:
             "A model only judges labels, and no row is dropped for that. Give it without --keep or --hard."
         )
 
-# %% ../../nbs/source/cleaning/09_clean.ipynb #f9ad22ef
+# %% ../../nbs/source/cleaning/09_clean.ipynb #6f1aaf66
 def clean(
     data: Any,  # A file, a folder of splits, a DataFrame, a dictionary of splits, or a corpus name
     keep: float | None = None,  # The share of the training rows to keep; by default every row stays, and is scored
@@ -135,19 +132,21 @@ def clean(
     scores = probabilities[np.arange(len(probabilities)), held.targets]
     weights = np.concatenate([training_weights(probabilities[each], held.targets[each]) for each in held.rows.values()])
     flags = review_flags(held, scores, judged)
-    facts = {"mode": mode, "split": split, "unseen": unseen_hypotheses(held, held.parts(split), probabilities)}
+    unseen = unseen_hypotheses(held, held.parts(split), probabilities)
+    facts: dict[str, Any] = {"mode": mode, "split": split, "unseen": unseen}
 
     reasons, splits = _faults(held, flags), np.repeat(list(held.rows), [len(each) for each in held.rows.values()])
     if keep is not None:
         _filter(held, reasons, probabilities, keep)
     elif hard:
-        easy = easy_rows(held, parts, probabilities, facts["unseen"]["memorised"])
+        easy = easy_rows(held, parts, probabilities, unseen["memorised"])
         reasons[easy & (reasons == "")] = "the hypothesis gives the label away"
     dropped = np.isin(splits, cut) & (reasons != "")
     kept = rows[~dropped[rows]]
     log.info("Auditing the output with a fresh expert.")
     before, after = measure_bias(held, rows, probabilities), fresh_audit(held, kept, None if cut else weights)
-    facts |= _what_is_left(held, kept, probabilities) if mode == "keep" else {}
+    facts["unbiased_share"] = unbiased_share(probabilities[rows], held.targets[rows])
+    facts |= {"unfiltered": _on_unfiltered(held, kept)} if mode == "keep" else {}
 
     flags["reason"] = np.where(dropped, reasons, flags["reason"])
     added = _for_every_row(originals, pd.DataFrame({"bias_score": scores, "weight": weights}).join(flags))

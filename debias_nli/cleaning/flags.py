@@ -35,7 +35,7 @@ def repeat_flags(held: HeldOut) -> pd.DataFrame:
         }
     )
 
-# %% ../../nbs/source/cleaning/02_flags.ipynb #edd20791
+# %% ../../nbs/source/cleaning/02_flags.ipynb #e898ab9b
 def _changes(pair: str) -> list[str]:
     premise, hypothesis = (dict.fromkeys(word_tokens(side)) for side in pair.split("\0", 1))
     added, left_out = (
@@ -57,13 +57,17 @@ def judge(
         changes = presence(pairs["premise"] + "\0" + pairs["hypothesis"], _changes, 3)[0]
         overlap = view_features(pairs, "overlap")
         features = sparse.hstack([held.features, 0.3 * changes, overlap], format="csr", dtype=np.float32)
-        return held.probabilities(held.parts(*held.rows), features)
+        # With under ten examples of a label, it would doubt them all.
+        rare = np.bincount(held.targets[held.fitted], minlength=len(held.labels))[held.targets, None] < 10
+        return np.where(
+            rare, np.eye(len(held.labels))[held.targets], held.probabilities(held.parts(*held.rows), features)
+        )
     probabilities, labels = probabilities_of(model, pairs)
     if labels == TWO_WAY != held.labels:
         raise InputError("The model has two classes, so it cannot judge labels that have three.")
     return to_two_way(probabilities) if held.labels == TWO_WAY else probabilities
 
-# %% ../../nbs/source/cleaning/02_flags.ipynb #08001939
+# %% ../../nbs/source/cleaning/02_flags.ipynb #3eccc1f2
 _REASONS = {
     "conflicting_label": "conflicting labels",
     "leak": "also in another split",
@@ -79,7 +83,7 @@ def review_flags(
 ) -> pd.DataFrame:
     "Every flag, a `suggested_label` for those that are likely wrong, the `review_rank` from 1, and its `reason`."
     belief = np.ones(len(bias_scores)) if judged is None else judged[np.arange(len(judged)), held.targets]
-    doubted = (belief < 0.05) & (np.bincount(held.targets[held.fitted], minlength=len(held.labels))[held.targets] > 0)
+    doubted = belief < 0.05
     flags = repeat_flags(held).assign(likely_wrong_label=doubted)
     gravest = np.column_stack([flags[list(_REASONS)], np.ones(len(flags))]).astype(bool).argmax(axis=1)
     order = np.lexsort((np.where(gravest < len(_REASONS), belief, -bias_scores), gravest))

@@ -66,14 +66,19 @@ def _fresh(before: Mapping[str, float], after: Mapping[str, float]) -> str:
     where = "within" if abs(gap) <= margin else "above it by more than" if gap > 0 else "under it by more than"
     return f"a fresh hypothesis-only expert gets {figures}: {where} the threshold of {100 * margin:.0f} points."
 
-# %% ../../nbs/source/cleaning/07_outcome.ipynb #e397e8b6
+# %% ../../nbs/source/cleaning/07_outcome.ipynb #c1dbd255
+_REWRITE = "write new hypotheses, as too few of these go against the shortcut"
+
+
+def _share_to_try(most: float, facts: Mapping[str, Any]) -> str:
+    share = np.floor(20 * min(facts["unbiased_share"], most)) / 20
+    return f"try --keep {share:g}" if share >= 0.15 and not facts["unseen"]["memorised"] else _REWRITE
+
+
 def _on_filtering(before: Mapping[str, float], after: Mapping[str, float], facts: Mapping[str, Any]) -> str:
     unfiltered, remark = facts["unfiltered"], ""
     if _gap(after) > _margin(after):
-        room = min(facts["unbiased_share"], 0.8 * after["rows"] / before["rows"])
-        hopeless = "write new hypotheses, as too few of these go against the cue"
-        advice = f"keep less, such as --keep {np.floor(room * 20) / 20:g}" if room >= 0.15 else hopeless
-        return f"The shortcut is still there. Next, {advice}."
+        return f"The shortcut is still there. Next, {_share_to_try(0.8 * after['rows'] / before['rows'], facts)}."
     if _gap(after) < -_margin(after):
         remark = "The kept pairs are balanced more exactly than a random sample would be. "
     elif unfiltered["accuracy"] - unfiltered["majority_accuracy"] > _margin(unfiltered):
@@ -84,9 +89,12 @@ def _on_filtering(before: Mapping[str, float], after: Mapping[str, float], facts
     return f"{remark}Next, look through the dropped rows, and compare models trained with and without them."
 
 
-def _on_scores(after: Mapping[str, float], reasons: Mapping[str, int], leak: str) -> str:
-    enough = _gap(after) <= _margin(after)
-    advice = "train with the weights, or filter with --keep" if enough else "try --keep, as the weights are not enough"
+def _on_scores(before: Mapping[str, float], after: Mapping[str, float], facts: Mapping[str, Any], leak: str) -> str:
+    reasons, advice = facts["reasons"], "train with the weights, or filter with --keep"
+    if _gap(before) <= _margin(before):
+        advice = "train without the weights, since there was no shortcut to cancel"
+    elif _gap(after) > _margin(after):
+        advice = _share_to_try(0.5, facts)
     if not reasons:
         return f"No row is flagged for review{leak}. Next, {advice}."
     found = ", ".join(f"{reason} ({count:,})" for reason, count in reasons.items())
@@ -103,7 +111,7 @@ def cleaning_verdict(before: Mapping[str, float], after: Mapping[str, float], fa
         return f"None of the {pairs} is left. {cause}{leak}. Next, write new hypotheses."
     fresh = _fresh(before, after)
     if facts["mode"] == "scores":
-        flagged = _on_scores(after, facts["reasons"], leak)
+        flagged = _on_scores(before, after, facts, leak)
         return f"Every pair has a bias score and a training weight. With the weights, {fresh} {flagged}"
     if facts["mode"] == "keep":
         return f"Kept {after['rows']:,} of the {pairs}{leak}. On them, {fresh} {_on_filtering(before, after, facts)}"

@@ -347,7 +347,7 @@ def pairs_from_table(table: Table, options: ReadOptions, labelled: bool = True) 
     pairs.attrs |= {"origin": Origin(table, keep, columns)} if options._trace else {}
     return pairs
 
-# %% ../../nbs/source/data/09_reading.ipynb #a05ef732
+# %% ../../nbs/source/data/09_reading.ipynb #5356807f
 def _is_spent(wanted: str | int | None, original: str) -> bool:
     return wanted is None or str(wanted).isdecimal() or name_key(wanted) == name_key(original)
 
@@ -356,7 +356,7 @@ def _read_frame(
     frame: pd.DataFrame, title: str, options: ReadOptions, labelled: bool, features: Any = None
 ) -> pd.DataFrame:
     before = frame.attrs.get("columns", {})
-    settled = {role: role for role in COLUMN_NAMES if role in before and role in frame}
+    settled: dict[str, Any] = {role: role for role in COLUMN_NAMES if role in before and role in frame}
     # An option that chose a column when the file was read has done its work.
     settled = {role: role for role in settled if _is_spent(getattr(options, role), before[role])}
     classes = {name: list(feature.names) for name, feature in (features or {}).items() if hasattr(feature, "names")}
