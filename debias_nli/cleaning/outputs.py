@@ -81,7 +81,7 @@ def _copy_descriptions(file: DataFile, added: pd.DataFrame, folder: Path, root: 
             document |= {"features": document["features"] | features} if document.get("features") else {}
             _store(json.dumps(document, indent=2).encode(), path)
 
-# %% ../../nbs/source/cleaning/06_outputs.ipynb #dd096197
+# %% ../../nbs/source/cleaning/06_outputs.ipynb #069f5c28
 def _relative_paths(originals: Originals, files: list[DataFile]) -> dict[DataFile, PurePosixPath]:
     names = {file: PurePosixPath(file.member or file.path.absolute().as_posix()) for file in files}
     given = Path(originals.data).expanduser() if isinstance(originals.data, str | os.PathLike) else None
@@ -137,7 +137,7 @@ def write_like(
             if table.layout.get("kind") == "infersent"
             else numbered + (file.location.suffix if file else ".jsonl")
         )
-        target = path / (paths[file] if file in paths else own)
+        target = path / (paths.get(file, own) if file else own)
         _write_table(table, chosen[span], new, target)
         if file in paths:
             _copy_descriptions(file, new, target.parent, path)
