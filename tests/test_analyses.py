@@ -90,8 +90,9 @@ def test_error_analyses_match_a_count_by_name():
 
 
 def test_a_cue_has_the_textbook_pmi_and_z_and_repeats_add_nothing():
-    cue = giveaway_words(PAIRS).set_index("word").loc["here"]
-    has_word, has_label = PAIRS["hypothesis"].str.endswith("here."), GOLD == "contradiction"
+    distinct = PAIRS.drop_duplicates("hypothesis")
+    cue = giveaway_words(pd.concat([distinct, distinct[:50].assign(premise="Another.")])).set_index("word").loc["here"]
+    has_word, has_label = distinct["hypothesis"].str.endswith("here."), distinct["label"] == "contradiction"
     joint, prior = (has_word & has_label).mean(), has_label.mean()
     assert cue["pmi"] == pytest.approx(math.log2(joint / (has_word.mean() * prior)))
     count = stats.binom(has_word.sum(), prior)

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from debias_nli import audit, fit_expert, load_data, load_predictor
+from debias_nli import audit, fit_expert, load_data, load_predictor, run
 from debias_nli.data.labels import THREE_WAY, label_ids
 from debias_nli.measure.cues import accuracy_and_test, giveaway_words
 from debias_nli.measure.held_out import HeldOut, unseen_parts
@@ -123,6 +123,14 @@ def test_splits_do_not_hide_repeated_hypotheses(capsys):
     assert "30 hypotheses are repeated" in capsys.readouterr().err
 
 
+def test_a_run_reports_repeated_hypotheses_and_has_an_expert_that_sees_marks(tmp_path):
+    small = {"vectors": "learned", "dim": 8, "epochs": 1, "probe_rows": 0}
+    pairs = CUED["punctuation"]
+    result = run({"train": pairs, "test": pairs[:30].assign(premise="Another.")}, "poe", out=tmp_path, **small)
+    assert "repeat a hypothesis of train" in result._repr_html_()
+    assert result.model("poe").expert.cut == "text"
+
+
 def test_rows_of_one_unit_vote_once():
     right, rival = np.arange(40) < 30, np.arange(40) >= 28
     assert accuracy_and_test(right, rival)["p_value"] == pytest.approx(
@@ -147,6 +155,7 @@ def test_a_column_that_gives_the_label_away_is_named(kind):
     harmless = {
         "batch": day,
         "label2": pairs["label"],
+        "entailment_AB": "A_" + pairs["label"] + "_B",
         "label_id": label_ids(pairs, THREE_WAY),
         "votes": pairs["label"].map(lambda x: [x]),
     }

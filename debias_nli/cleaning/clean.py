@@ -97,15 +97,13 @@ def _check(keep: Any, hard: bool, model: Any) -> None:
             "A model only judges labels, and no row is dropped for that. Give it without --keep or --hard."
         )
 
-# %% ../../nbs/source/cleaning/09_clean.ipynb #6f1aaf66
+# %% ../../nbs/source/cleaning/09_clean.ipynb #42d95d8a
 def clean(
     data: Any,  # A file, a folder of splits, a DataFrame, a dictionary of splits, or a corpus name
     keep: float | None = None,  # The share of the training rows to keep; by default every row stays, and is scored
     *,
     hard: bool = False,  # Keep only the held-out rows that a hypothesis-only expert gets wrong
-    out: str
-    | Path
-    | None = None,  # A new file for one table, or a new folder for splits; by default nothing is written
+    out: str | Path | None = None,  # A new file for one table, or a new folder for splits; see also `save`
     model: Any = None,  # An NLI model to look for wrong labels with; by default, a linear one fitted out of fold
     group_by: str | None = None,  # A column whose rows share a fold; by default, the premise
     seed: int = 0,  # Decides the folds, and the rows that are drawn

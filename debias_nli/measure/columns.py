@@ -33,8 +33,8 @@ def _values(column: pd.Series) -> pd.Series:
         return values
     return values.map(lambda cell: "\0".join([cell, *(f"…{run}…" for run in regex.findall(r"\p{L}+|\d+", cell))]))
 
-# %% ../../nbs/source/measure/18_columns.ipynb #dd0de4e0
-_NUMBERED_LABELS = regex.compile(r"(?i).*(label(?!l?e[rd])|gold|vote|judge?ment|entail).*")
+# %% ../../nbs/source/measure/18_columns.ipynb #68532748
+_LABEL_LIKE = regex.compile(r"(?i).*(label(?!l?e[rd])|gold|vote|judge?ment|entail).*")
 _ADDED_BY_CLEAN = regex.compile(r"(bias_score|weight|review_rank|reason|likely_wrong_label)_*")
 
 
@@ -43,8 +43,10 @@ def _restates(pairs: pd.DataFrame, name: str) -> bool:
     cells = [str(cell) for cell in head[name]]
     spelt = [label_name(part) for cell in cells for part in regex.split(r"[][,;|\n]|' '", cell)]
     named = [each for each in spelt if each != NO_LABEL]
-    numbered = _NUMBERED_LABELS.fullmatch(name) and not any(regex.search(r"\p{L}", cell) for cell in cells)
-    if (named and all(named)) or numbered or ("bias_score" in pairs and _ADDED_BY_CLEAN.fullmatch(name)):
+    # Under such a name, a cell may number the label, or have it inside a longer word.
+    runs = (regex.findall(r"\p{L}{2,}", cell) for cell in cells)
+    coded = _LABEL_LIKE.fullmatch(name) and all(not each or any(map(label_name, each)) for each in runs)
+    if (named and all(named)) or coded or ("bias_score" in pairs and _ADDED_BY_CLEAN.fullmatch(name)):
         return True
     for side in ("premise", "hypothesis"):
         both = zip(head[side].map(word_tokens), map(word_tokens, cells), strict=True)
