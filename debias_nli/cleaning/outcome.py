@@ -66,7 +66,7 @@ def _fresh(before: Mapping[str, float], after: Mapping[str, float]) -> str:
     where = "within" if abs(gap) <= margin else "above it by more than" if gap > 0 else "under it by more than"
     return f"a fresh hypothesis-only expert gets {figures}: {where} the threshold of {100 * margin:.0f} points."
 
-# %% ../../nbs/source/cleaning/07_outcome.ipynb #c1dbd255
+# %% ../../nbs/source/cleaning/07_outcome.ipynb #ea3868d8
 _REWRITE = "write new hypotheses, as too few of these go against the shortcut"
 
 
@@ -111,6 +111,8 @@ def cleaning_verdict(before: Mapping[str, float], after: Mapping[str, float], fa
         return f"None of the {pairs} is left. {cause}{leak}. Next, write new hypotheses."
     fresh = _fresh(before, after)
     if facts["mode"] == "scores":
+        exact = ", as the weights balance the pairs more exactly than chance would."
+        fresh = fresh.removesuffix(".") + exact if _gap(after) < -_margin(after) else fresh
         flagged = _on_scores(before, after, facts, leak)
         return f"Every pair has a bias score and a training weight. With the weights, {fresh} {flagged}"
     if facts["mode"] == "keep":

@@ -186,7 +186,7 @@ def traced_splits(data: Any, **read_options: Any) -> tuple[dict[str, pd.DataFram
     splits = _read_sources(sources, ({} if _is_corpus(data) else read_options) | {"_trace": True})
     return splits, {name: getattr(source, "parts", source) for name, source in sources.items() if name not in splits}
 
-# %% ../../nbs/source/data/15_splits.ipynb #f4d8f120
+# %% ../../nbs/source/data/15_splits.ipynb #10826d46
 def split_by_column(pairs: pd.DataFrame) -> dict[str, pd.DataFrame]:
     "The splits that a column of `pairs` names; none if no column does."
     for column in (name for name in pairs.columns if name_key(name) in ("split", "partof", "semevalset", "set")):
@@ -233,7 +233,8 @@ def load_data(
         splits |= split_by_premise(splits["train"], fractions, seed=seed)
         sizes = ", ".join(f"{split} {len(splits[split]):,}" for split in fractions)
         log.info(f"{name} has no {' or '.join(missing)} split, so it was split by premise with seed {seed}: {sizes}.")
-    if warning := memory_warning(splits["train"], splits["test"]):
+    made_here = missing or not isinstance(data, Mapping)  # Loaded splits come through here again
+    if made_here and (warning := memory_warning(splits["train"], splits["test"])):
         log.warning(warning)
     return {split: splits[split] for split in SPLITS}
 

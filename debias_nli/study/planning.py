@@ -109,7 +109,7 @@ def sample_train(corpus: dict[str, pd.DataFrame], rows: int | None) -> dict[str,
         raise InputError(f"Every training pair is labelled {train['label'].iloc[0]}, so there is nothing to learn.")
     return corpus | {"train": train}
 
-# %% ../../nbs/source/study/10_planning.ipynb #f95a9f83
+# %% ../../nbs/source/study/10_planning.ipynb #abeac55e
 def _split_warnings(dls: PairLoaders, others: Mapping[str, pd.DataFrame]) -> list[str]:
     train, dev, test = (loader.dataset.pairs for loader in dls.loaders)
     present = set(dls.train_ds.targets.unique().tolist())
@@ -131,7 +131,7 @@ def data_warnings(dls: PairLoaders, others: Mapping[str, pd.DataFrame]) -> list[
     warnings = _split_warnings(dls, others)
     for warning in warnings:
         log.warning(warning)
-    # `load_data` has said this aloud, and the report needs it too.
+    # `load_data` says this aloud, and the report needs it too.
     warnings += filter(None, [memory_warning(dls.train_ds.pairs, dls.loaders[2].dataset.pairs)])
     for split, loader in zip(("train", "dev", "test"), dls.loaders, strict=True):
         warnings += loader.dataset.tokenized.warnings(f"the {split} pairs")

@@ -27,6 +27,13 @@ from debias_nli.provenance import provenance
 
 RESULTS = Path(__file__).parents[1] / "cleaning"
 WORK = Path(__file__).parents[2] / "runs" / "cleaning"
+# A process starts with its parent's peak memory as its own, so the command gets a small parent.
+METER = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+used = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(used.ru_utime + used.ru_stime, used.ru_maxrss)
+"""
 
 
 def once(name, compute):
@@ -121,10 +128,12 @@ def cost(snli):
         write_pairs(snli["train"], folder / "train.jsonl")
         words = ["clean", folder / "train.jsonl", *options.split(), "--out", folder / "out.jsonl", "--json"]
         command, start = [sys.executable, "-c", "from debias_nli.cli import main; exit(main())", *words], time.time()
-        with subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | {"OMP_NUM_THREADS": "1"}) as process:
-            after, usage = json.load(process.stdout)["after"], os.wait4(process.pid, 0)[2]
-        used = {"cpu_seconds": usage.ru_utime + usage.ru_stime, "wall_seconds": time.time() - start}
-        return {"options": options, **used, "peak_gb": usage.ru_maxrss * 1024 / 1e9, **after}
+        one_thread = os.environ | {"OMP_NUM_THREADS": "1"}
+        printed = subprocess.check_output([sys.executable, "-c", METER, *command], env=one_thread, text=True)
+        document, _, usage = printed.strip().rpartition("\n")
+        seconds, kibibytes = map(float, usage.split())
+        used = {"cpu_seconds": seconds, "wall_seconds": time.time() - start, "peak_gb": kibibytes * 1024 / 1e9}
+        return {"options": options, **used, **json.loads(document)["after"]}
 
     return [once(f"cost {options}".strip(), lambda options=options: measure(options)) for options in ("--keep 0.5", "")]
 
