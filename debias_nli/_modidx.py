@@ -903,6 +903,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                       'debias_nli/measure/columns.py'),
                                             'debias_nli.measure.columns._values': ( 'source/measure/columns.html#_values',
                                                                                     'debias_nli/measure/columns.py'),
+                                            'debias_nli.measure.columns._whole_column': ( 'source/measure/columns.html#_whole_column',
+                                                                                          'debias_nli/measure/columns.py'),
                                             'debias_nli.measure.columns.giveaway_columns': ( 'source/measure/columns.html#giveaway_columns',
                                                                                              'debias_nli/measure/columns.py')},
             'debias_nli.measure.cues': { 'debias_nli.measure.cues._each_hypothesis_once': ( 'source/measure/cues.html#_each_hypothesis_once',

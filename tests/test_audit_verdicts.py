@@ -164,6 +164,14 @@ def test_a_column_that_gives_the_label_away_is_named(kind):
     assert re.search("The column “labeller” gives the label away: all .* labelled neutral", found.verdict)
 
 
+def test_many_small_writers_are_found_together():
+    pairs = unbiased()
+    batch = 20 * label_ids(pairs, THREE_WAY) + pairs.groupby("label").cumcount() // 4
+    writer = np.random.default_rng(0).permutation(60)[batch]
+    found = audit(pairs.assign(writer=writer, desk=np.random.default_rng(0).permutation(writer)))
+    assert found.columns["column"].tolist() == ["writer"] and "“writer” gives the label away: all 4" in found.verdict
+
+
 def test_grouping_by_writer_shows_that_a_writers_habit_does_not_carry_over(cli, tmp_path):
     pairs = unbiased()
     writer = pairs["label"].str[0] + (pairs.index % 4).astype(str)

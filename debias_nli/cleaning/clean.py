@@ -59,14 +59,12 @@ def _on_unfiltered(held: HeldOut, kept: np.ndarray) -> dict[str, Any]:
     unfiltered["majority_accuracy"] = np.bincount(gold).max() / len(rows)
     return unfiltered
 
-# %% ../../nbs/source/cleaning/09_clean.ipynb #9fd45d08
+# %% ../../nbs/source/cleaning/09_clean.ipynb #270ee3a2
 def _for_every_row(originals: Originals, columns: pd.DataFrame) -> pd.DataFrame:
     if "suggested_label" in columns:
         spellings = originals.spellings()
         suggested = [spellings.get(label, label) if label else None for label in columns["suggested_label"]]
-        numbered = all(isinstance(cell, int | np.integer) for cell in spellings.values()) and {
-            *columns["suggested_label"]
-        } <= {"", *spellings}
+        numbered = all(isinstance(cell, int | np.integer | None) for cell in [*suggested, *spellings.values()])
         columns = columns.assign(suggested_label=pd.array(suggested, "Int64" if numbered else "str"))
     columns = columns.astype(dict.fromkeys(columns.select_dtypes(bool), "boolean") | {"review_rank": "Int64"})
     columns = columns.set_axis(originals.places).reindex(range(originals.size)).round(4)

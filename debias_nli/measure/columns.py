@@ -5,15 +5,18 @@
 # %% auto #0
 __all__ = ['giveaway_columns']
 
-# %% ../../nbs/source/measure/18_columns.ipynb #599ebbb3
+# %% ../../nbs/source/measure/18_columns.ipynb #bc6c2f75
+from typing import Any
+
 import numpy as np
 import pandas as pd
 import regex
+from scipy import stats
 
 from ..data.labels import label_ids, label_set
 from ..data.names import NO_LABEL, label_name
 from ..data.repeats import sentence_ids
-from .cues import giveaways
+from .cues import SIGNIFICANCE, giveaways
 from ..models.cuts import presence, word_tokens
 
 # %% ../../nbs/source/measure/18_columns.ipynb #07789f2a
@@ -33,8 +36,8 @@ def _values(column: pd.Series) -> pd.Series:
         return values
     return values.map(lambda cell: "\0".join([cell, *(f"…{run}…" for run in regex.findall(r"\p{L}+|\d+", cell))]))
 
-# %% ../../nbs/source/measure/18_columns.ipynb #68532748
-_LABEL_LIKE = regex.compile(r"(?i).*(label(?!l?e[rd])|gold|vote|judge?ment|entail).*")
+# %% ../../nbs/source/measure/18_columns.ipynb #64626a6c
+_LABEL_LIKE = regex.compile(r"(?i).*(label(?!l?e[rd])|gold|vote(?!r)|judge?ment|entail).*")
 _ADDED_BY_CLEAN = regex.compile(r"(bias_score|weight|review_rank|reason|likely_wrong_label)_*")
 
 
@@ -50,12 +53,25 @@ def _restates(pairs: pd.DataFrame, name: str) -> bool:
         return True
     for side in ("premise", "hypothesis"):
         both = zip(head[side].map(word_tokens), map(word_tokens, cells), strict=True)
-        if (
-            cells
-            and np.mean([len({*sentence} & {*cell}) >= 0.8 * len({*sentence}) > 0 for sentence, cell in both]) > 0.8
-        ):
+        copies = [len({*sentence} & {*cell}) >= 0.8 * len({*sentence}) > 0 for sentence, cell in both]
+        if sum(copies) > 0.8 * len(copies):
             return True
     return False
+
+# %% ../../nbs/source/measure/18_columns.ipynb #fad600a0
+def _whole_column(values: pd.Series, targets: np.ndarray, labels: tuple[str, ...]) -> list[dict[str, Any]]:
+    ids, names = pd.factorize(values.str.split("\0").str[0])
+    counts = np.zeros((len(names), len(labels)))
+    np.add.at(counts, (ids, targets), 1)
+    sizes, prior = counts.sum(axis=1, keepdims=True), counts.sum(axis=0) / len(ids)
+    test = stats.chi2_contingency(counts[:, prior > 0])
+    if test.pvalue >= SIGNIFICANCE / 10 or test.statistic - test.dof < len(ids) / 10:
+        return []
+    z = (counts - sizes * prior) / np.sqrt(sizes * prior * (1 - prior) + 1e-12)
+    value, label = np.unravel_index(z.argmax(), z.shape)
+    rows, share = int(sizes[value, 0]), counts[value, label] / sizes[value, 0]
+    figures = {"label_share": share, "pmi": np.log2(share / prior[label]), "z": z.max(), "p_value": test.pvalue}
+    return [{"word": names[value], "label": labels[label], "hypotheses": rows, **figures}]
 
 
 def giveaway_columns(pairs: pd.DataFrame) -> pd.DataFrame:
@@ -65,8 +81,9 @@ def giveaway_columns(pairs: pd.DataFrame) -> pd.DataFrame:
     pairs, targets = pairs.reset_index(drop=True), label_ids(pairs, labels)
     for name in pairs.columns.drop(["premise", "hypothesis", "label"]):
         if not _restates(pairs, name):
-            cues = giveaways(*presence(_values(pairs[name]), lambda cell: cell.split("\0"), 5), targets, labels)
-            found += [{"column": name} | cue for cue in cues.to_dict("records")]
+            values = _values(pairs[name])
+            cues = giveaways(*presence(values, lambda cell: cell.split("\0"), 5), targets, labels).to_dict("records")
+            found += [{"column": name} | cue for cue in cues or _whole_column(values, targets, labels)]
     table = pd.DataFrame(found).rename(columns={"word": "value", "hypotheses": "rows"})
     table = table.reindex(columns=["column", "value", "label", "rows", "label_share", "pmi", "z", "p_value"])
     return table.sort_values("z", ascending=False, ignore_index=True)
