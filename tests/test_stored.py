@@ -83,3 +83,8 @@ def test_a_study_does_not_reuse_a_run_that_had_a_new_head(new_head, small_corpus
     study = {"data": small_corpus, "options": new_head | {"learning_rate": 1e-4}}
     plan = run_study(study, "study", store="store", dry_run=True).runs
     assert old not in plan["run"].tolist() and plan["done"].tolist() == [False, False]
+
+
+def test_an_expert_with_the_text_cut_predicts_what_it_did():
+    expected, expert = pd.read_csv(FIXTURES / "predictions-text-cut.csv"), load_predictor(FIXTURES / "expert-text-cut")
+    assert expert(expected) == pytest.approx(expected[list(expert.labels)].to_numpy(), abs=1e-6)
