@@ -10,6 +10,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from debias_nli.cleaning.clean import clean as clean
     from debias_nli.data.batches import nli_dataloaders as nli_dataloaders
     from debias_nli.data.corpora import corpora as corpora
     from debias_nli.data.corpora import load_corpus as load_corpus
@@ -61,6 +62,7 @@ if TYPE_CHECKING:
 __version__ = "0.3.0"
 
 _HOMES = {
+    "cleaning.clean": ["clean"],
     "data.batches": ["nli_dataloaders"],
     "data.corpora": ["corpora", "load_corpus"],
     "data.reading": ["read_pairs"],

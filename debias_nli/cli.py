@@ -22,6 +22,7 @@ COMMANDS = {
     "repair": "train the shortcuts out of a model that you have, and compare it with the untouched one",
     "run": "train baseline and de-biased models, probe and evaluate them, and write a report",
     "audit": "measure how biased a dataset is",
+    "clean": "write a dataset back scored and flagged, or with its shortcut taken out",
     "evaluate": "measure a model's accuracy and its reliance on the bias",
     "check": "run the behavioural suites on one or more models",
     "predict": "print labels and probabilities for a file of pairs",

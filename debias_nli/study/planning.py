@@ -7,7 +7,7 @@ __all__ = ['DEFAULT_METHODS', 'plan_methods', 'warn_of_idle_options', 'plan_seed
            'sample_train', 'data_warnings', 'describe_pairs', 'describe_environment', 'digest', 'model_files',
            'by_contents']
 
-# %% ../../nbs/source/study/10_planning.ipynb #5d641b21
+# %% ../../nbs/source/study/10_planning.ipynb #a7fabfc0
 import hashlib
 import json
 import os
@@ -21,6 +21,7 @@ import torch
 
 from ..data.batches import LSTMS, PairLoaders
 from ..data.corpora import TRANSFER_SETS, MissingCorpus
+from ..data.repeats import memory_warning
 from ..data.splits import data_name, fingerprint, load_split
 from ..data.token_cache import cached_tokens
 from ..devices import pick_precision
@@ -130,6 +131,8 @@ def data_warnings(dls: PairLoaders, others: Mapping[str, pd.DataFrame]) -> list[
     warnings = _split_warnings(dls, others)
     for warning in warnings:
         log.warning(warning)
+    # `load_data` says this aloud, and the report needs it too.
+    warnings += filter(None, [memory_warning(dls.train_ds.pairs, dls.loaders[2].dataset.pairs)])
     for split, loader in zip(("train", "dev", "test"), dls.loaders, strict=True):
         warnings += loader.dataset.tokenized.warnings(f"the {split} pairs")
     for name, pairs in others.items():

@@ -19,7 +19,7 @@ from ...methods.other_premises import possible_labels
 from ...models.experts import LinearExpert, fit_expert, out_of_fold
 from ...models.subtraction import class_prior, without_prior
 
-# %% ../../../nbs/source/repair/04_lessons.ipynb #be8210ea
+# %% ../../../nbs/source/repair/04_lessons.ipynb #b52f780c
 _MOST_EXPERT_ROWS = 100_000
 
 
@@ -44,7 +44,9 @@ def anchor_targets(
     classes = _expert_labels(pairs, labels)
     prior = class_prior(label_ids(pairs, classes), len(classes))
     for view, strength in strengths.items():
-        evidence = out_of_fold(pairs, partial(fit_expert, sees=view, labels=classes), labels=classes)[: len(answers)]
+        evidence = out_of_fold(pairs, partial(fit_expert, sees=view, labels=classes, cut="words"), labels=classes)[
+            : len(answers)
+        ]
         # A two-class expert says the same of neutral as of contradiction.
         columns = np.minimum(np.arange(len(labels)), len(classes) - 1)
         targets -= strength * np.log(without_prior(evidence, prior))[:, columns]
@@ -53,7 +55,7 @@ def anchor_targets(
 
 def source_expert(source: Source, view: str, labels: tuple[str, ...]) -> LinearExpert:
     "An expert fitted on a labelled source."
-    return fit_expert(source.train[:_MOST_EXPERT_ROWS], view, _expert_labels(source.train, labels))
+    return fit_expert(source.train[:_MOST_EXPERT_ROWS], view, _expert_labels(source.train, labels), cut="words")
 
 # %% ../../../nbs/source/repair/04_lessons.ipynb #14fb1985
 def with_trusted_labels(pairs: pd.DataFrame, answers: np.ndarray, labels: tuple[str, ...]) -> pd.DataFrame:
