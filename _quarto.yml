@@ -30,6 +30,7 @@ website:
           - papers/reweighting.ipynb
       - section: Results
         contents:
+          - repair.ipynb
           - leaderboard.ipynb
           - results.ipynb
           - cleaning.ipynb
@@ -47,6 +48,10 @@ website:
             contents: source/models/*.ipynb
           - section: Methods
             contents: source/methods/*.ipynb
+          - section: Rewrites
+            contents: source/rewrites/*.ipynb
+          - section: Repair
+            contents: source/repair/*.ipynb
           - section: Measures
             contents: source/measure/*.ipynb
           - section: Behavioural suites

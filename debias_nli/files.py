@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['atomic', 'write_text', 'write_json', 'read_json', 'csv_text']
 
-# %% ../nbs/source/basics/03_files.ipynb #f2f4a123
+# %% ../nbs/source/basics/03_files.ipynb #ab5fd6b0
 import json
 import shutil
 import uuid
@@ -15,10 +15,11 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from safetensors import SafetensorError
 
 from .messages import InputError
 
-# %% ../nbs/source/basics/03_files.ipynb #e25eddcf
+# %% ../nbs/source/basics/03_files.ipynb #660e0037
 def _remove(path: Path) -> None:
     if path.is_dir():
         shutil.rmtree(path)
@@ -37,6 +38,8 @@ def atomic(
     try:
         yield partial
         partial.replace(target)
+    except SafetensorError as error:  # As when the disk is full
+        raise OSError(f"Cannot write {target}: {error}") from None
     finally:
         _remove(partial)
 

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import pipeline
+from transformers import AutoConfig, AutoModelForSequenceClassification, pipeline
 
 from debias_nli import InputError, Subtract, demo_corpus, load_predictor, nli_dataloaders, nli_learner, predict, repair
 from debias_nli.experiments.repair import mending, stages
@@ -104,6 +104,12 @@ def test_a_finished_folder_is_respected(repaired, original, tmp_path):
     (folder / "model" / "model.safetensors").write_bytes(b"cut")
     with pytest.raises(InputError, match="model.safetensors is missing or has changed"):
         repair(original, CORPUS, out=folder, **same)
+    with pytest.raises(InputError, match="other settings .model"):
+        repair(original, CORPUS, out=folder, labels=["entailment", "neutral", "contradiction"], **same)
+    questions = {split: pairs.replace(r"\.$", "?", regex=True) for split, pairs in CORPUS.items()}
+    with pytest.raises(InputError, match="Only 0 rewrites"):
+        repair(original, questions, out=folder, overwrite=True, **QUICK)
+    assert (folder / "model" / "model.safetensors").read_bytes() == b"cut" and (folder / "report.html").exists()
     (folder / "model" / "notes.txt").write_text("mine")
     again = repair(original, CORPUS, out=folder, overwrite=True, **same | {"steps": 2})
     assert (folder / "model" / "notes.txt").read_text() == "mine" and load_predictor(again.model).labels
@@ -174,3 +180,30 @@ def test_harm_is_said_first():
     assert not helped and verdict.startswith("The repair did harm: it took mine from 70.0% to 65.0%.")
     assert outcomes(table, 0.5).tolist() == ["no clear change", "better", "harmed"]
     assert judge(table.assign(outcome=outcomes(table, 0.01))[:2], strength=1, max_cost=0.01)[0]
+
+
+def test_one_lucky_row_in_ten_is_not_help():
+    table = pd.DataFrame({"part": "eval", "dataset": list("abcdefghij"), "change": [0.022] + [0.0] * 9})
+    table = table.assign(change_low=table["change"] - 0.02, change_high=table["change"] + 0.02)
+    table = table.assign(split="test", labelled=True, rows=900, untouched=0.7, repaired=0.7 + table["change"])
+    table = table.assign(outcome=outcomes(table, 0.01))
+    assert not judge(table, strength=1, max_cost=0.01)[0] and judge(table[:1], strength=1, max_cost=0.01)[0]
+
+
+def test_a_model_that_is_never_sure_has_no_cost_without_labels(parser, tmp_path):
+    learn = nli_learner(nli_dataloaders(CORPUS), dim=8)
+    with pytest.raises(InputError, match="gives only 0 on the dev pairs"):
+        repair(learn, CORPUS["train"].drop(columns="label"), out=tmp_path)
+
+
+@pytest.mark.parametrize("family", ["deberta-v2", "roberta", "bart"])
+def test_only_the_top_layers_and_the_head_are_trained(family):
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 50}
+    own = {
+        "deberta-v2": {"relative_attention": True, "norm_rel_ebd": "layer_norm", "pooler_hidden_size": 16},
+        "bart": {"decoder_layers": 2, "decoder_attention_heads": 2},
+    }
+    config = AutoConfig.for_model(family, **sizes, **own.get(family, {}))
+    names = list(mending.weights_to_mend(AutoModelForSequenceClassification.from_config(config), layers=1))
+    assert any(".1." in name for name in names)
+    assert all(".1." in name or name.startswith(("classifi", "pooler")) for name in names)

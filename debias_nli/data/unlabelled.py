@@ -5,15 +5,16 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/source/data/17_unlabelled.ipynb #5e65d6b8
+# %% ../../nbs/source/data/17_unlabelled.ipynb #42e1b778
 from typing import Any
 
 import pandas as pd
 
 from .corpora import CORPUS_NAMES
+from .reading import read_pairs
 from .splits import load_data, load_splits, split_by_column
 
-# %% ../../nbs/source/data/17_unlabelled.ipynb #95d12beb
+# %% ../../nbs/source/data/17_unlabelled.ipynb #f19762d7
 def _has_labels(pairs: pd.DataFrame) -> bool:
     return "label" in pairs and not pairs["label"].astype("str").fillna("").str.strip().isin(["", "-", "-1"]).all()
 
@@ -23,8 +24,9 @@ def splits_with_any_labels(data: Any, **read_options: Any) -> dict[str, pd.DataF
     if isinstance(data, str) and data in CORPUS_NAMES:
         return load_data(data)
     splits = load_splits(data, **read_options | {"labelled": False})
-    if any(map(_has_labels, splits.values())):
+    if _has_labels(splits.get("train", next(iter(splits.values())))):
         splits = load_splits(data, **read_options)
     else:
-        splits = {name: pairs.drop(columns="label", errors="ignore") for name, pairs in splits.items()}
+        bare = {name: pairs.drop(columns="label", errors="ignore") for name, pairs in splits.items()}
+        splits = {name: read_pairs(pairs) if _has_labels(pairs) else bare[name] for name, pairs in splits.items()}
     return (split_by_column(splits["all"]) if "all" in splits else {}) or splits

@@ -19,7 +19,7 @@ from filelock import FileLock, Timeout
 from debias_nli import fit_expert, load_corpus, load_data, load_predictor, repair, run
 from debias_nli.data.corpora import OUT_OF_DOMAIN
 from debias_nli.data.splits import fingerprint
-from debias_nli.experiments.repair.data import load_sources, sample_of, without_scored
+from debias_nli.experiments.repair.data import eval_samples, load_sources, without_scored
 from debias_nli.experiments.repair.folder import RepairFolder
 from debias_nli.experiments.repair.options import RepairOptions
 from debias_nli.experiments.repair.proof import Exam, compare, side_by_side
@@ -93,7 +93,7 @@ def by_another_method(model, method, seed):
         )
         trained = load_predictor(done.folder / "models" / f"{options['methods']}-{seed}")
         after, record = remembered(f"{model}-{method}-{seed}", trained), done.record
-    others = {name: sample_of(pairs, ROWS) for name, pairs in sets.items()}
+    others = eval_samples(sets, sources, ROWS)
     exam = Exam(sources, others, select_cases(), pd.DataFrame(), untouched.labels)
     return compare(side_by_side(exam(before), exam(after))), record
 

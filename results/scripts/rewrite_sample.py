@@ -13,7 +13,7 @@ import pandas as pd
 from debias_nli import load_data, make_rewrites
 from debias_nli.data.splits import fingerprint
 
-SEED, EACH = 7, 100
+SEED, EACH = 8, 100
 
 if __name__ == "__main__":
     pairs = pd.concat(load_data(name)["train"] for name in ("snli", "mnli"))

@@ -44,7 +44,7 @@ def sample_of(pairs: pd.DataFrame, rows: int) -> pd.DataFrame:
     shuffled = pairs.filter(["premise", "hypothesis", "label"]).sample(frac=1, random_state=0)
     return shuffled[: rows or None].reset_index(drop=True)
 
-# %% ../../../nbs/source/repair/02_data.ipynb #379c91d8
+# %% ../../../nbs/source/repair/02_data.ipynb #cabe01ab
 def _source(name: str, data: Any, rows: int, read_options: Mapping[str, Any]) -> Source:
     splits = splits_with_any_labels(data, **read_options)
     train = splits.get("train", splits.get("all"))
@@ -60,7 +60,8 @@ def _source(name: str, data: Any, rows: int, read_options: Mapping[str, Any]) ->
         sizes = ", ".join(f"{len(pairs):,}{f' in {split}' * (split != 'all')}" for split, pairs in splits.items())
         raise InputError(
             f"{name} has too few pairs ({sizes}): a repair needs 300 to train on, and 100 each for dev and test, with "
-            "different premises. Add pairs, which need no labels; or leave out --data, and give these to --eval."
+            "different premises. Rows with no label count only in a file that has no labels at all. "
+            "Add pairs; or leave out --data, and give these to --eval."
         )
     return Source(sample_of(splits["train"], 0), sample_of(splits["dev"], rows), sample_of(splits["test"], rows))
 
@@ -89,3 +90,16 @@ def without_scored(sources: Mapping[str, Source], others: Iterable[pd.DataFrame]
             log.info(f"{name}: left out {len(source.train) - len(train):,} training pairs whose premise is scored.")
         kept[name] = replace(source, train=train)
     return kept
+
+# %% ../../../nbs/source/repair/02_data.ipynb #c887032e
+def eval_samples(sets: Mapping[str, pd.DataFrame], sources: Mapping[str, Source], rows: int) -> dict[str, pd.DataFrame]:
+    "A sample of each set without the sources' dev pairs, under a name that no source has."
+    sides, samples = ["premise", "hypothesis"], {}
+    dev = pd.MultiIndex.from_frame(pd.concat(source.dev[sides] for source in sources.values()))
+    for name, pairs in sets.items():
+        unused = pairs[~pd.MultiIndex.from_frame(pairs[sides]).isin(dev)]
+        if len(unused):
+            samples[f"{name}-eval" if name in sources else name] = sample_of(unused, rows)
+        else:
+            log.warning(f"{name} is not scored, because the strength is chosen on its pairs.")
+    return samples

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/source/repair/10_folder.ipynb #8a08861a
+# %% ../../../nbs/source/repair/10_folder.ipynb #bc10d773
 import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from ...files import atomic, read_json, write_json
 from ...messages import InputError
 from ...study.run_folder import first_difference
 
-# %% ../../../nbs/source/repair/10_folder.ipynb #060b45f6
+# %% ../../../nbs/source/repair/10_folder.ipynb #f09fb637
 REPAIR_FORMAT = 1
 _OUTPUTS = ("model", "report.html", "results.csv", "changes.csv")
 
@@ -29,10 +30,11 @@ class RepairFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
         self.work, self._record = self.path / ".work", self.path / "repair.json"
+        self._files: dict[str, int] = {}  # Those that a repair has put here, with their sizes
 
     def write_record(self, record: dict[str, Any]) -> None:
         "Replace `repair.json`."
-        write_json(self._record, {"format_version": REPAIR_FORMAT} | record)
+        write_json(self._record, {"format_version": REPAIR_FORMAT, "files": self._files} | record)
 
     def begin(self, plan: dict[str, Any], overwrite: bool) -> bool:
         "Make the folder ready for `plan`. Returns whether that repair has already finished."
@@ -42,6 +44,7 @@ class RepairFolder:
             return False
         record = read_json(self._record, REPAIR_FORMAT)
         finished, same = "result" in record, record["plan"] == plan
+        self._files = record.get("files", {})
         if not same and not overwrite and (finished or any(self.work.glob("[!.]*"))):
             raise InputError(
                 f"{self.path} holds {'a finished' if finished else 'an unfinished'} repair with other settings "
@@ -49,23 +52,24 @@ class RepairFolder:
             )
         if same and not (finished and overwrite):
             if finished:
-                self._check_whole(record["files"])
+                self._check_whole()
             return finished
-        self._clear(record.get("files", {}))
+        shutil.rmtree(self.work, ignore_errors=True)
         return False
 
-    def _check_whole(self, files: dict[str, int]) -> None:
-        for name, size in files.items():
+    def _check_whole(self) -> None:
+        for name, size in self._files.items():
             file = self.path / name
             # A card is there to be edited.
             if name != "model/README.md" and not (file.is_file() and file.stat().st_size == size):
                 raise InputError(f"{file} is missing or has changed. To repair the model again, pass --overwrite.")
 
-    def _clear(self, files: dict[str, int]) -> None:
+    def _remove_files(self) -> None:
         # The record is a file like any other, and must not be able to name one elsewhere.
-        for file in (self.path / name for name in files if Path(name).parts[0] in _OUTPUTS and ".." not in name):
+        for file in (self.path / name for name in self._files if Path(name).parts[0] in _OUTPUTS and ".." not in name):
             file.unlink(missing_ok=True)
-        shutil.rmtree(self.work, ignore_errors=True)
+        with suppress(OSError):  # It is absent, or has a file of the user's
+            (self.path / "model").rmdir()
 
     def has(self, name: str) -> bool:
         "Whether a table called `name` is stored."
@@ -87,7 +91,8 @@ class RepairFolder:
             for file in self.work.glob("out/**/*")
             if file.is_file()
         }
-        record = record | {"files": {name: file.stat().st_size for name, file in made.items()}}
+        self._remove_files()
+        self._files = {name: file.stat().st_size for name, file in made.items()}
         self.write_record(record)
         for name, file in made.items():
             (self.path / name).parent.mkdir(parents=True, exist_ok=True)

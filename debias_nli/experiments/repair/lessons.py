@@ -19,7 +19,7 @@ from ...methods.other_premises import possible_labels
 from ...models.experts import LinearExpert, fit_expert, out_of_fold
 from ...models.subtraction import class_prior, without_prior
 
-# %% ../../../nbs/source/repair/04_lessons.ipynb #b52f780c
+# %% ../../../nbs/source/repair/04_lessons.ipynb #6f14c8d9
 _MOST_EXPERT_ROWS = 100_000
 
 
@@ -42,14 +42,18 @@ def anchor_targets(
     "log q for those pairs, up to a constant in each row."
     pairs, targets = _expert_pairs(source, answers, labels), np.log(np.maximum(answers, 1e-12))
     classes = _expert_labels(pairs, labels)
-    prior = class_prior(label_ids(pairs, classes), len(classes))
+    ids = label_ids(pairs, classes)
+    prior, is_known = class_prior(ids, len(classes)), np.bincount(ids, minlength=len(classes)) >= 10
     for view, strength in strengths.items():
         evidence = out_of_fold(pairs, partial(fit_expert, sees=view, labels=classes, cut="words"), labels=classes)[
             : len(answers)
         ]
         # A two-class expert says the same of neutral as of contradiction.
         columns = np.minimum(np.arange(len(labels)), len(classes) - 1)
-        targets -= strength * np.log(without_prior(evidence, prior))[:, columns]
+        evidence = np.log(without_prior(evidence, prior))
+        # An expert rules out a class that it hardly saw, and taking that away would make it every answer.
+        evidence = (evidence - evidence[:, is_known].mean(axis=1, keepdims=True)) * is_known
+        targets -= strength * evidence[:, columns]
     return targets
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['mending_loss']
 
-# %% ../../../nbs/source/repair/05_mending.ipynb #6fd562c1
+# %% ../../../nbs/source/repair/05_mending.ipynb #0f611b2b
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -23,7 +23,7 @@ from torch import nn
 from ...devices import pick_precision
 from .lessons import Lessons
 from .options import RepairOptions, transformer_config
-from ...methods.learner import StopIfDiverged, adamw
+from ...methods.learner import Diverged, adamw
 from ...methods.other_premises import partial_losses, possible_labels
 from ...methods.overheads import LeanLearner
 from ...methods.steps import BFloat16, ClipEachModule, Float16
@@ -44,7 +44,7 @@ def mending_loss(
     drift = 4 * (target.exp() * (target - given)).sum(dim=1)
     return wrong.mean() + anchor * drift.mean()
 
-# %% ../../../nbs/source/repair/05_mending.ipynb #515cae84
+# %% ../../../nbs/source/repair/05_mending.ipynb #124d83ec
 def weights_to_mend(model: nn.Module, layers: int | None) -> dict[str, nn.Parameter]:
     "Freeze the embeddings, and all but the top `layers` of a transformer. Returns the rest, by name."
     model.requires_grad_(True)
@@ -52,8 +52,10 @@ def weights_to_mend(model: nn.Module, layers: int | None) -> dict[str, nn.Parame
         if isinstance(module, nn.Embedding) or "embeddings" in name:
             module.requires_grad_(False)
     depth = getattr(transformer_config(model), "num_hidden_layers", None)
-    for stack in (module for module in model.modules() if isinstance(module, nn.ModuleList) and len(module) == depth):
-        stack[: max(len(stack) - (layers or len(stack)), 0)].requires_grad_(False)
+    for owner in model.modules():
+        for stack in (part for part in owner.children() if isinstance(part, nn.ModuleList) and len(part) == depth):
+            owner.requires_grad_(False)  # DeBERTa keeps a norm here that feeds every layer
+            stack[-(layers or len(stack)) :].requires_grad_(True)
     return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
 
 # %% ../../../nbs/source/repair/05_mending.ipynb #13a85824
@@ -93,7 +95,7 @@ class _Batches(DataLoader):
             inputs = self.tokenized.batch(np.concatenate([rewritten, len(self.possible) + real]))
             yield *inputs, self.possible[rewritten], self.anchored_to[real]
 
-# %% ../../../nbs/source/repair/05_mending.ipynb #d2da0129
+# %% ../../../nbs/source/repair/05_mending.ipynb #cc233fa6
 class _Rounds(Callback):
     "Cuts the steps into rounds, which `Resume` saves as it would epochs, and reports each step."
 
@@ -111,6 +113,8 @@ class _Rounds(Callback):
 
     def before_train(self) -> None:
         self.model.eval()  # With dropout, the anchors would pull on a model that has not moved
+        for module in self.model.modules():
+            module.training = isinstance(module, nn.RNNBase)  # cuDNN has no backward pass otherwise
 
     def before_batch(self) -> None:
         step = self.dls.train.steps[self.iter]
@@ -121,9 +125,11 @@ class _Rounds(Callback):
         self.stepped(1, False)
 
     def after_train(self) -> None:
+        if not all(weight.isfinite().all() for weight in self.model.parameters() if weight.requires_grad):
+            raise Diverged("The weights stopped being finite. Lower --learning-rate, or pass --precision fp32.")
         self.epochs.append({"steps": self.dls.train.steps.stop})
 
-# %% ../../../nbs/source/repair/05_mending.ipynb #e5acf761
+# %% ../../../nbs/source/repair/05_mending.ipynb #dc7b71f6
 def mend(
     predictor: NeuralPredictor,  # Its weights are changed
     lessons: Lessons,
@@ -148,7 +154,6 @@ def mend(
         default_cbs=False,
         cbs=[
             TrainEvalCallback(),
-            StopIfDiverged(),
             ClipEachModule(1.0),
             *half,
             Resume(checkpoint),

@@ -85,7 +85,7 @@ class Exam:
         ]
         return pd.concat(self._parts(predict), ignore_index=True).reindex(columns=columns)
 
-# %% ../../../nbs/source/repair/07_proof.ipynb #6bdcda5b
+# %% ../../../nbs/source/repair/07_proof.ipynb #b89a9598
 def side_by_side(before: pd.DataFrame, after: pd.DataFrame) -> pd.DataFrame:
     "Two models' answers to one exam, as one table."
     unlabelled = before["right"].isna()
@@ -101,7 +101,7 @@ def side_by_side(before: pd.DataFrame, after: pd.DataFrame) -> pd.DataFrame:
 
 def _figures(pairs: pd.DataFrame) -> dict[str, Any]:
     before, after = pairs["was_right"], pairs["is_right"]
-    change, low, high = paired_change(before, after, pairs["group"] if pairs["group"].notna().all() else None)
+    change, low, high = paired_change(before, after, pairs["group" if pairs["group"].notna().all() else "premise"])
     return {
         "labelled": bool(pairs["labelled"].all()),
         "rows": len(pairs),

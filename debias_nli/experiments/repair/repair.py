@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['repair']
 
-# %% ../../../nbs/source/repair/13_repair.ipynb #f22fda44
+# %% ../../../nbs/source/repair/13_repair.ipynb #4dbb4b57
 import math
 import numbers
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,7 @@ import torch
 
 from ...data.corpora import CORPUS_NAMES
 from ...data.names import ReadOptions
-from .data import Source, load_sources, sample_of, without_scored
+from .data import Source, eval_samples, load_sources, without_scored
 from .folder import RepairFolder
 from .options import check_given, make_options
 from .result import RepairResult
@@ -26,17 +26,18 @@ from .stages import Stages
 from .subject import Subject
 from ...messages import InputError, log
 from ...methods.rewrites.parser import load_parser
+from ...models.eraser import Eraser
 from ...settings import setting
 from ...study.planning import describe_environment, describe_pairs, digest, evaluation_sets, plan_seeds
 from ...study.run_folder import RunFolder
 
-# %% ../../../nbs/source/repair/13_repair.ipynb #f7bfda55
-def _data_warnings(subject: Subject, sets: Mapping[str, pd.DataFrame]) -> list[str]:
-    return [
-        warning
-        for name, pairs in sets.items()
-        for warning in subject.predictor.tokenizer(pairs).warnings(f"the pairs of {name}")
-    ]
+# %% ../../../nbs/source/repair/13_repair.ipynb #75d463ef
+def _warnings(subject: Subject, sets: Mapping[str, pd.DataFrame]) -> list[str]:
+    tokenized = {name: subject.predictor.tokenizer(pairs) for name, pairs in sets.items()}
+    found = [warning for name in sets for warning in tokenized[name].warnings(f"the pairs of {name}")]
+    if any(isinstance(module, Eraser) for module in subject.predictor.model.modules()):
+        found.append("A repair changes the encodings that this model's eraser was fitted to. Call `erase` again.")
+    return found
 
 
 def _describe_model(subject: Subject, sources: Mapping[str, Source]) -> dict[str, Any]:
@@ -60,7 +61,7 @@ def _check_request(model: Any, out: Any, max_cost: float, seed: int) -> None:
     if out and isinstance(model, str | Path) and Path(model).expanduser().resolve() in (folder, folder / "model"):
         raise InputError(f"The repair would be written over {model}. Choose another folder.")
 
-# %% ../../../nbs/source/repair/13_repair.ipynb #9272a88d
+# %% ../../../nbs/source/repair/13_repair.ipynb #3242c692
 def repair(
     model: Any,  # A Hub id, a model's folder, one of our Learners, or a network from `load_predictor`
     data: Any = None,  # English pairs, with labels or without, or a list of such data; by default, SNLI and MultiNLI
@@ -83,7 +84,7 @@ def repair(
     sources = load_sources(data, rows, reading)
     others, warnings = evaluation_sets(eval, "", [], reading)
     sources = without_scored(sources, others.values())
-    others = {name: sample_of(pairs, rows) for name, pairs in others.items()}
+    others = eval_samples(others, sources, rows)
     subject = Subject(
         model, labels=labels, device=device, trust_remote_code=trust_remote_code, allow_pickle=allow_pickle
     )
@@ -99,13 +100,13 @@ def repair(
         "max_cost": float(max_cost),
         "seed": seed,
     }
-    load_parser()  # Its absence must not cost the user the repair being replaced
+    load_parser()  # If it cannot be had, say so before the long part
     folder = RepairFolder(out or Path(setting("runs"), f"repair-{digest(plan)[:8]}"))
     with RunFolder(folder.path).locked():
         if folder.begin(plan, overwrite):
             log.info("This repair has already finished, so nothing was changed. To do it again, pass --overwrite.")
             return folder.result()
-        cut = _data_warnings(subject, {name: source.test for name, source in sources.items()} | others)
+        cut = _warnings(subject, {name: source.test for name, source in sources.items()} | others)
         for warning in cut:
             log.warning(warning)
         environment = describe_environment(chosen, subject.device)

@@ -123,15 +123,20 @@ class RepairResult:
     def __repr__(self) -> str:
         return f"{textwrap.fill(self.verdict, 110)}\n\n{_readable(self.table).to_string(index=False)}"
 
-# %% ../../../nbs/source/repair/09_result.ipynb #98a75098
+# %% ../../../nbs/source/repair/09_result.ipynb #0a4ecd86
 def _method(result: RepairResult) -> str:
     plan, lessons = result.record["plan"], result.record["lessons"]
+    weights = (
+        f"The saved weights are {result.strength:.0%} of the way from the untouched to the trained ones: the most that"
+        if result.strength
+        else "Not even a tenth of the way from the untouched to the trained weights"
+    )
     return (
         f"The model was trained for {lessons['steps']:,} steps of {plan['options']['batch_size']} pairs, with seed "
         f"{plan['seed']}, on {sum(lessons['rewrites'].values()):,} rewrites of sentences from "
         f"{', '.join(plan['sources'])}, while {lessons['anchors']:,} real pairs held it to its own answers, less the "
-        f"evidence of a hypothesis-only and an overlap expert. The saved weights are {result.strength:.0%} of the way "
-        f"from the untouched to the trained ones: the most that kept the cost on dev data within {result.max_cost:g}%."
+        f"evidence of a hypothesis-only and an overlap expert. "
+        f"{weights} kept the cost on dev data within {result.max_cost:g}%."
     )
 
 

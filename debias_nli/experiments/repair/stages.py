@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/source/repair/12_stages.ipynb #30b15c29
+# %% ../../../nbs/source/repair/12_stages.ipynb #93c6def2
 import shutil
 from collections.abc import Mapping
 from contextlib import nullcontext
@@ -26,17 +26,18 @@ from .options import RepairOptions
 from .progress import Progress
 from .proof import Exam, compare, side_by_side
 from .result import RepairResult, model_card
-from .strength import choose_strength
+from .strength import CONFIDENT, choose_strength
 from .subject import Subject
 from .verdict import name_shortcuts, outcomes, title_of
 from ...files import csv_text, write_text
 from ...measure.analysis import plain
+from ...measure.metrics import score
 from ...measure.suites.checking import select_cases
 from ...messages import InputError, log
 from ...methods.rewrites.making import legible, rewrites_from
 from ...methods.rewrites.material import parse_material
 
-# %% ../../../nbs/source/repair/12_stages.ipynb #3f490521
+# %% ../../../nbs/source/repair/12_stages.ipynb #e0962429
 _TRAINING_WORK = 2.0  # A pair trained on takes about as long as this many pairs read
 
 
@@ -68,7 +69,7 @@ class Stages:
         scored = [*self.others.values(), *(source.test for source in self.sources.values())]
         exam = sum(map(len, scored)) + 1.2 * len(self.cases) + self._held_out_count()
         dev = sum(len(source.dev) for source in self.sources.values())
-        return sum(map(len, self.anchors.values())) + 2 * exam + 2.3 * dev + _TRAINING_WORK * self.trained_pairs
+        return sum(map(len, self.anchors.values())) + 2 * exam + 3.3 * dev + _TRAINING_WORK * self.trained_pairs
 
     def _held_out_count(self) -> int:
         return max(self.options.eval_rows // 2, 300) if self.options.eval_rows else 5000
@@ -121,6 +122,24 @@ class Stages:
         held_out = self.folder.once("held-out", partial(self._rewrites, tests, self._held_out_count(), None, 0))
         return Exam(self.sources, self.others, self.cases, held_out, self.labels)
 
+    def _check_dev(self) -> None:
+        "Make sure that a cost can be measured, before any time is spent on training."
+        for name, source in self.sources.items():
+            before = self._predict(0.0, source.dev, exact=False)
+            if "label" in source.dev:
+                found = score(before, self.labels, source.dev)
+                if found["accuracy"] <= found["majority_accuracy"]:
+                    warning = f"On {name}, the untouched model ({found['accuracy']:.0%}) does not beat a constant."
+                    self.record["warnings"].append(
+                        f"{warning} Check that its classes, and the data's labels, are named right."
+                    )
+                    log.warning(self.record["warnings"][-1])
+            elif (sure := int((before.max(axis=1) > CONFIDENT).sum())) < 30:
+                raise InputError(
+                    f"With no labels, the cost is counted on answers of over {CONFIDENT:.0%}, and the model gives only "
+                    f"{sure} on the dev pairs of {name}. Give more pairs, or labelled ones."
+                )
+
     def _train(self, lessons: Lessons) -> None:
         def stepped(steps: int, earlier: bool) -> None:
             self.progress.advance(steps * self.options.batch_size * _TRAINING_WORK, earlier)
@@ -133,6 +152,8 @@ class Stages:
     def __call__(self) -> None:
         self.progress = Progress(self._work())
         with self.progress.bar:
+            self.progress.begin("Reading the dev pairs")
+            self._check_dev()
             self.progress.begin("Making rewrites")
             lessons, exam = self.lessons(), self.exam()
             self.progress.begin("Finding the shortcuts")
@@ -142,10 +163,8 @@ class Stages:
             self.progress.begin("Training")
             self._train(lessons)
             self.progress.begin("Choosing the strength")
-            dev, max_cost = (
-                {name: source.dev for name, source in self.sources.items()},
-                self.record["plan"]["max_cost"] / 100,
-            )
+            dev = {name: source.dev for name, source in self.sources.items()}
+            max_cost = self.record["plan"]["max_cost"] / 100
             strength, tried = choose_strength(partial(self._predict, exact=False), dev, self.labels, max_cost)
             self.progress.begin("Scoring")
             both = side_by_side(before, exam(partial(self._predict, strength)))

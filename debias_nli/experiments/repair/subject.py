@@ -5,23 +5,25 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/source/repair/03_subject.ipynb #ff8e1e73
+# %% ../../../nbs/source/repair/03_subject.ipynb #22e07491
 import copy
 import hashlib
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 import torch
 
 from ...data.checkpoints import quiet_transformers
 from ...devices import pick_device
 from ...messages import InputError
+from ...models.folders import is_ours, new_folder
 from ...models.loading import load_predictor
 from ...models.neural_predictor import NeuralPredictor
 from ...models.predictors import as_predictor
 
-# %% ../../../nbs/source/repair/03_subject.ipynb #8039783d
+# %% ../../../nbs/source/repair/03_subject.ipynb #61843fd6
 def _network(model: Any, **loading: Any) -> NeuralPredictor:
     is_stored = isinstance(model, str | Path)
     predictor = load_predictor(model, **loading) if is_stored else as_predictor(model)
@@ -38,6 +40,16 @@ def _network(model: Any, **loading: Any) -> NeuralPredictor:
     return replace(predictor, model=network.to(pick_device(loading["device"])) if loading.get("device") else network)
 
 
+def _fingerprint(predictor: NeuralPredictor) -> str:
+    probe = pd.DataFrame({"premise": ["A man sleeps."], "hypothesis": ["Nobody is outside."]})
+    subtracted = predictor.subtract and (predictor.subtract["strength"], predictor.expert(probe).round(4).tolist())
+    reading = predictor.labels, getattr(predictor.model, "columns", None), predictor.tokenizer.identity()
+    hashed = hashlib.sha256(repr((reading, subtracted)).encode())
+    for values in predictor.model.state_dict().values():
+        hashed.update(values.cpu().contiguous().numpy())
+    return hashed.hexdigest()[:16]
+
+
 class Subject:
     "The model that is being repaired."
 
@@ -46,13 +58,10 @@ class Subject:
         self.device = next(self.predictor.model.parameters()).device
         self._ends: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = []
         self._untouched = [weight.detach().clone() for weight in self.predictor.model.parameters()]
-        hashed, metadata = hashlib.sha256(repr(self.predictor.labels).encode()), self.predictor.metadata
-        for weight in self._untouched:
-            hashed.update(weight.cpu().contiguous().numpy())
-        self.fingerprint = hashed.hexdigest()[:16]
-        self.name = metadata.get("checkpoint") or (
-            Path(model).resolve().name if isinstance(model, str | Path) else "model"
-        )
+        self.fingerprint = _fingerprint(self.predictor)
+        checkpoint, folder = self.predictor.metadata.get("checkpoint"), model if isinstance(model, str | Path) else None
+        self.name = checkpoint or (Path(folder).resolve().name if folder else "model")
+        self._is_plain = bool(checkpoint) and not (folder and is_ours(folder))
 
     def mark_trained(self) -> None:
         "Take the present weights as those of full strength."
@@ -67,8 +76,8 @@ class Subject:
 
     def save(self, folder: Path) -> None:
         "Write the model in the form that it came in: a plain transformers folder, or one of ours."
-        if "checkpoint" not in self.predictor.metadata:
+        if not self._is_plain:
             return self.predictor.save(folder)
-        with quiet_transformers():
-            self.predictor.model.classifier.save_pretrained(folder)
-            self.predictor.tokenizer.pretrained.save_pretrained(folder)
+        with quiet_transformers(), new_folder(folder) as partial:
+            self.predictor.model.classifier.save_pretrained(partial)
+            self.predictor.tokenizer.pretrained.save_pretrained(partial)

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/source/repair/08_verdict.ipynb #43aaf903
+# %% ../../../nbs/source/repair/08_verdict.ipynb #4ed19c5c
 from typing import Any
 
 import pandas as pd
+from scipy import stats
 
 # %% ../../../nbs/source/repair/08_verdict.ipynb #32961683
 _SHORTCUTS = {
@@ -58,7 +59,7 @@ def name_shortcuts(table: pd.DataFrame) -> str:
         )
     return f"The untouched model fails rewrites that turn on {_listed(worst)}."
 
-# %% ../../../nbs/source/repair/08_verdict.ipynb #d9f5e568
+# %% ../../../nbs/source/repair/08_verdict.ipynb #d2eb32b8
 def _cost(table: pd.DataFrame, limit: str, max_cost: float) -> str:
     rows = table[table["part"] == "cost"]
     parts = [
@@ -71,29 +72,31 @@ def _cost(table: pd.DataFrame, limit: str, max_cost: float) -> str:
     return f"As for the cost, {_listed(parts) or 'the model has no confident answers to change'}.{over}"
 
 
+def _sure_gains(table: pd.DataFrame) -> pd.DataFrame:
+    rows = table[table["part"].isin(["eval", "misleading", "suites"])]
+    error = (rows["change"] - rows["change_low"]) / 1.96
+    return rows[rows["change"] > stats.norm.isf(0.025 / max(len(rows), 1)) * error]
+
+
 def judge(table: pd.DataFrame, strength: float, max_cost: float) -> tuple[bool, str]:
     "Whether the repair helped, and the verdict."
     limit = f"{100 * max_cost:g} point{'s' * (max_cost != 0.01)}"
     if not strength:
-        advice = "Keep the untouched model, or allow more with --max-cost."
-        return (
-            False,
-            f"Nothing helped within a cost of {limit}, so no model was saved. {name_shortcuts(table)} {advice}",
-        )
-    harmed, better = (table[table["outcome"] == outcome] for outcome in ("harmed", "better"))
-    better = better[better["part"].isin(["eval", "misleading", "suites"])]
+        opening = f"Nothing helped within a cost of {limit}, so no model was saved."
+        return False, f"{opening} {name_shortcuts(table)} Keep the untouched model, or allow more with --max-cost."
+    harmed, better = table[table["outcome"] == "harmed"], _sure_gains(table)
     # The user's own sets come first, and then the largest gains.
     best = better.assign(own=better["part"] == "eval").sort_values(["own", "change"], ascending=False)[:3]
     gains = f"It took {_moves(best)}." if len(best) else ""
     if len(harmed):
         opening = f"The repair did harm: it took {_moves(harmed)}."
         advice = (
-            "Ship it only if you can accept that. A lower --max-cost, or pairs of that kind in --data, may avoid it."
+            "Ship it only if you can accept that. Pairs of that kind in --data would hold the model steady on them."
         )
         gains = gains.replace("It took", "It also took")
     elif not len(better):
         opening = f"Nothing clearly helped within a cost of {limit}, beyond the repair's own rewrites."
-        advice = "Keep the untouched model, or allow more with --max-cost."
+        advice = f"Keep the untouched model, or try {'a higher --max-cost' if strength < 1 else 'more --steps'}."
     else:
         opening, advice = "The repair helped, and clearly harmed no set.", ""
     worse = table[(table["outcome"] == "worse") & (table["part"] != "cost")]

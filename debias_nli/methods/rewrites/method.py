@@ -5,19 +5,19 @@
 # %% auto #0
 __all__ = ['Rewrites']
 
-# %% ../../../nbs/source/rewrites/30_method.ipynb #f4e71f93
-from dataclasses import dataclass
+# %% ../../../nbs/source/rewrites/30_method.ipynb #8d74f1b0
+from dataclasses import dataclass, field
 
 import torch
 
 from ...data.batches import PairLoader
 from ...messages import InputError, log
-from ..method import Dial, Method
+from ..method import Dial, Method, Resources
 from ..options import option
 from ..other_premises import partial_losses, possible_labels
 from ..steps import autocast_of
 
-# %% ../../../nbs/source/rewrites/30_method.ipynb #58a6f4fe
+# %% ../../../nbs/source/rewrites/30_method.ipynb #0fb06b93
 @dataclass(eq=False, repr=False)
 class Rewrites(Method):
     "Also trains on rewrites of the training sentences, whose labels follow from logic."
@@ -27,6 +27,10 @@ class Rewrites(Method):
 
     weight: float = option(0.25, "the weight of the rewrites' loss", low=0)
     share: float = option(0.25, "how many rewrites go with each training pair", low=0.01, high=4)
+    seed: int = field(default=0, kw_only=True)  # Decides the rewrites; a run gives its own
+
+    def prepare(self, resources: Resources, seed: int) -> None:
+        self.seed = seed
 
     def before_fit(self) -> None:
         from debias_nli.methods.rewrites.making import legible, make_rewrites  # Its dictionaries take seconds to load
@@ -35,7 +39,9 @@ class Rewrites(Method):
             raise InputError("rewrites needs the loaders of `nli_dataloaders`. With others, call `make_rewrites`.")
         dataset = self.dls.train.dataset
         count = min(max(round(self.share * len(dataset) * self.n_epoch), 1000), 60_000)
-        made = legible(make_rewrites(dataset.pairs[["premise", "hypothesis", "label"]], count), dataset.tokenizer)
+        made = legible(
+            make_rewrites(dataset.pairs[["premise", "hypothesis", "label"]], count, seed=self.seed), dataset.tokenizer
+        )
         if not len(made):
             raise InputError("None of the training sentences is a simple statement that can be rewritten.")
         log.info(f"Made {len(made):,} rewrites")

@@ -4,7 +4,7 @@ import pandas as pd
 
 from debias_nli.methods.rewrites.material import parse_material
 
-_SENTENCES = ["A nurse is opening a window.", "A pilot is reading a map.", "The river flooded the lower valley."]
+_SENTENCES = ["A nurse is opening a window.", "A pilot is reading a map.", "The river flooded a quiet valley."]
 
 
 def _material(premises, hypotheses, label=None):
