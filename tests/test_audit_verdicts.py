@@ -198,3 +198,25 @@ def test_a_verdict_is_short_and_has_its_threshold_and_a_next_step():
     for pairs in (unbiased(), repeated(), pd.concat([CUED["emoji"]] * 2).assign(set_by=lambda x: x["label"].str[2])):
         *findings, advice = re.split(r"(?<=\.) (?=[A-Z])", audit(pairs).verdict)
         assert 2 <= len(findings) <= 3 and "the threshold is 0.01" in findings[0] and advice.startswith("Next, ")
+
+
+@pytest.mark.parametrize("by_column", [False, True])
+def test_a_test_split_of_one_dummy_label_is_named_and_not_scored(by_column, capsys):
+    pairs = CUED["punctuation"]
+    splits = {"train": pairs[:200], "test": pairs[200:].assign(label="neutral")}
+    found = audit(pd.concat([part.assign(split=name) for name, part in splits.items()]) if by_column else splits)
+    assert found.record["scored_on"] == "train" and "strong hypothesis-only bias" in found.verdict
+    assert capsys.readouterr().err.count("All 40 pairs of test are labelled neutral") == 1
+
+
+def test_a_few_test_pairs_do_not_clear_a_dataset():
+    pairs = cued("{0}", "{1}", "{2}").sort_values("label", kind="stable")
+    test = pairs.iloc[[0, 100, 200]]
+    verdict = audit({"train": pairs.drop(test.index), "test": test}).verdict
+    assert verdict.startswith("Too few pairs") and "gets 100.0%" in verdict
+
+
+def test_a_column_about_the_labelling_is_audited_and_one_of_labels_is_not():
+    pairs = unbiased()
+    ids = label_ids(pairs, THREE_WAY)
+    assert set(audit(pairs.assign(label_batch=ids, ground_truth_label=ids)).columns["column"]) == {"label_batch"}

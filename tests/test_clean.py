@@ -227,6 +227,7 @@ def test_text_stays_text(cli, tmp_path):
         ("mine/train.csv --keep 0.5 --out old.csv", "old.dropped.csv already exists"),
         ("mine/train.csv --out old.dropped.csv/new.csv", "not a folder"),
         ("mine --out new.csv", "name a folder"),
+        ("mine/train.csv --out new.html --report new.html", "a name of its own"),
         ("mine --keep 50 --out new", "at most 1"),
         ("mine --keep nan --out new", "at most 1"),
         ("mine --keep 0.5 --hard --out new", "one at a time"),
@@ -262,3 +263,58 @@ def test_half_of_snli_has_no_shortcut(real_data):
     result = clean("snli", 0.5)
     assert result.before["hypothesis_only_accuracy"] > 0.6
     assert result.after["hypothesis_only_accuracy"] == pytest.approx(result.after["majority_accuracy"], abs=0.04)
+
+
+@pytest.mark.parametrize("label", ["-", "neutral"])
+@pytest.mark.parametrize("options", [{"keep": 0.5}, {"hard": True}])
+def test_withheld_rows_in_a_column_of_splits_are_passed_on(label, options):
+    table = pd.concat([PAIRS.assign(split="train"), CORPUS["test"][list(PAIRS)].assign(split="test", label=label)])
+    result = clean(table, **options)
+    assert result.kept.query("split == 'test'").equals(table[45:]) and set(result.dropped["split"]) == {"train"}
+
+
+@pytest.mark.parametrize("placeholder", [None, "TBD", "NEI"])
+def test_a_dictionary_comes_back_under_its_keys_with_its_withheld_split(placeholder, tmp_path):
+    mine = MINE.rename(columns={"evidence": "passage"}).set_axis(range(100, 145))
+    splits = {"train": mine[:24], "validation": mine[24:33], "test": mine[33:].assign(gold=placeholder)}
+    result = clean(splits, 0.5, premise="passage", out=tmp_path / "half")
+    assert list(result.kept) == list(splits) and "test" not in result.dropped
+    assert all(result.kept[name].equals(splits[name]) for name in ("validation", "test"))
+    written = [json.loads(line) for line in (tmp_path / "half" / "test.jsonl").read_text().splitlines()]
+    assert written == splits["test"].to_dict("records")
+
+
+def test_a_withheld_file_that_is_named_in_a_dictionary_is_copied(tmp_path):
+    MINE.to_csv(train := tmp_path / "a.csv", index=False)
+    MINE.drop(columns="gold").to_csv(test := tmp_path / "b.csv", index=False)
+    clean({"train": train, "test": test}, out=tmp_path / "scored")
+    assert (tmp_path / "scored" / "test.csv").read_bytes() == test.read_bytes()
+
+
+def test_a_list_of_evidence_comes_back_as_a_list(tmp_path):
+    table = MINE.assign(evidence=[[text, "Zoë's there."][: at % 3] for at, text in enumerate(MINE["evidence"])])
+    table.to_parquet(tmp_path / "a.parquet")
+    table.to_json(tmp_path / "a.jsonl", orient="records", lines=True)
+    for source in ("a.parquet", "a.jsonl"):
+        result = clean(tmp_path / source)
+        (parquet,), (lines,), (text,) = (
+            result.save(tmp_path / f"{source}.{end}") for end in ("parquet", "jsonl", "csv")
+        )
+        wanted = table["evidence"].tolist()
+        assert pq.read_table(parquet)["evidence"].to_pylist() == wanted
+        assert pd.read_json(lines, lines=True)["evidence"].tolist() == wanted
+        assert pd.read_csv(text)["evidence"].map(json.loads).tolist() == wanted
+
+
+def test_filtering_is_advised_only_where_it_can_help():
+    unbiased = TRAIN[:240].assign(label=np.random.default_rng(0).permutation(TRAIN["label"][:240]))
+    assert "no shortcut to take out" in clean(unbiased, 0.5).verdict
+    hopeless = PAIRS.assign(hypothesis=PAIRS["label"] + PAIRS.index.map(" {}".format))
+    assert "write new hypotheses" in clean(hopeless, 0.5).verdict
+
+
+def test_only_the_chosen_list_of_a_document_is_filtered(tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps({"sample": RECORDS[:9], "rounds": {"first": RECORDS}}))
+    kept, _ = clean(tmp_path / "a.json", 0.5, sheet="rounds/first").save(tmp_path / "b.json")
+    document = json.loads(kept.read_text())
+    assert document["sample"] == RECORDS[:9] and len(document["rounds"]["first"]) == 22

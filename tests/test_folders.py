@@ -167,3 +167,15 @@ def test_without_labels_every_split_is_kept(tmp_path):
 def test_the_audit_command_takes_a_shared_tasks_folder(tmp_path, cli):
     status, out, err = cli("audit", save(tmp_path, {"train.csv": PAIRS, "test.csv": WITHHELD[0]}))
     assert status == 0 and "36" in out and "withheld" in err
+
+
+@pytest.mark.parametrize("placeholder", ["TBD", 0, 99])
+def test_one_unknown_label_in_every_test_row_is_a_placeholder(placeholder, tmp_path):
+    save(tmp_path, {"train.csv": PAIRS[:24], "test.csv": PAIRS[24:].assign(label=placeholder)})
+    assert list(load_splits(tmp_path)) == ["train"]
+
+
+@pytest.mark.parametrize("odd", ["1-", "- 1", "1/2", "0_1"])
+def test_a_damaged_number_is_refused_at_its_own_row(odd):
+    with pytest.raises(InputError, match=f"row 4: the label '{odd}'"):
+        read_pairs(PAIRS[:4].assign(label=["0", "1", "2", odd]))

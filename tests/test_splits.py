@@ -111,7 +111,7 @@ def test_an_infersent_folder(tmp_path):
         ({}, "one table for each split"),
         ({"dev": PAIRS, "validation": PAIRS}, "one table for each split"),
         ({"train": PAIRS.assign(label="-"), "test": PAIRS}, "In the train split: .* no labelled pairs"),
-        ({"train": PAIRS, "test": PAIRS.assign(label="maybe")}, "In the test split: .* 'maybe' is unknown"),
+        ({"train": PAIRS, "test": PAIRS.replace("neutral", "maybe")}, "In the test split: .* 'maybe' is unknown"),
         (PAIRS[:6], "too few distinct premises"),
         (7, "not from type int"),
     ],

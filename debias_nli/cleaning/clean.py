@@ -26,7 +26,7 @@ from ..measure.findings import column_findings
 from ..measure.held_out import HeldOut, easy_rows, unseen_hypotheses
 from ..messages import InputError, log
 
-# %% ../../nbs/source/cleaning/09_clean.ipynb #d4d2b020
+# %% ../../nbs/source/cleaning/09_clean.ipynb #cd1c1609
 def _faults(held: HeldOut, flags: pd.DataFrame) -> np.ndarray:
     ids = pd.DataFrame({"pair": held.pair_ids, "label": held.targets})
     votes, voters = (ids.groupby(by)["label"].transform("size") for by in (["pair", "label"], "pair"))
@@ -49,7 +49,8 @@ def _filter(held: HeldOut, reasons: np.ndarray, probabilities: np.ndarray, keep:
 
 
 def _on_unfiltered(held: HeldOut, kept: np.ndarray) -> dict[str, Any]:
-    name = next((name for name in ("test", "dev") if name in held.rows and name != held.fitted_on), None)
+    varied = [name for name, rows in held.rows.items() if name != held.fitted_on and len(set(held.targets[rows])) > 1]
+    name = next((name for name in ("test", "dev") if name in varied), None)
     parts = (
         [(kept, held.rows[name])] if name else [(np.intersect1d(a, kept), b) for a, b in held.folds(held.fitted, 100)]
     )
@@ -59,7 +60,7 @@ def _on_unfiltered(held: HeldOut, kept: np.ndarray) -> dict[str, Any]:
     unfiltered["majority_accuracy"] = np.bincount(gold).max() / len(rows)
     return unfiltered
 
-# %% ../../nbs/source/cleaning/09_clean.ipynb #270ee3a2
+# %% ../../nbs/source/cleaning/09_clean.ipynb #536ad7ed
 def _for_every_row(originals: Originals, columns: pd.DataFrame) -> pd.DataFrame:
     if "suggested_label" in columns:
         spellings = originals.spellings()
@@ -72,7 +73,7 @@ def _for_every_row(originals: Originals, columns: pd.DataFrame) -> pd.DataFrame:
 
 
 def _notes(originals: Originals, held: HeldOut) -> list[str]:
-    notes = [f"The {name} split has no labels, and is passed on as it is." for name in originals.withheld]
+    notes = [f"The {name} split has no usable labels, and is passed on as it is." for name in originals.withheld]
     # A corpus is cleaned as `load_corpus` gives it, and a table as `read_pairs` gave it.
     lost = sum(pairs.attrs.get("dropped", {}).get("no gold label", 0) for pairs in originals.splits.values())
     if lost and len(originals.places) == originals.size:
@@ -95,7 +96,7 @@ def _check(keep: Any, hard: bool, model: Any) -> None:
             "A model only judges labels, and no row is dropped for that. Give it without --keep or --hard."
         )
 
-# %% ../../nbs/source/cleaning/09_clean.ipynb #42d95d8a
+# %% ../../nbs/source/cleaning/09_clean.ipynb #548fc7a9
 def clean(
     data: Any,  # A file, a folder of splits, a DataFrame, a dictionary of splits, or a corpus name
     keep: float | None = None,  # The share of the training rows to keep; by default every row stays, and is scored
@@ -117,7 +118,8 @@ def clean(
         output_paths(out, data, mode != "scores", originals.is_one_file)
         check_output_kind(originals, Path(out))
     held = HeldOut(originals.splits, group_by, seed)
-    held_out = [name for name in held.rows if name != "train"] or ["train"]
+    usable = [name for name, pairs in originals.splits.items() if not pairs.attrs.get("one_label")]
+    held_out = [name for name in usable if name != "train"] or ["train"]
     cut = held_out if hard else [held.fitted_on] if mode == "keep" else []
     split = (held.scored_on if held.scored_on in cut else cut[-1]) if hard else held.fitted_on
     judged = judge(held, model) if mode == "scores" else None

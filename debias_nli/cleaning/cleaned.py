@@ -28,7 +28,7 @@ from ..measure.scorecard import record_note
 from ..messages import log
 from ..pages import Page
 
-# %% ../../nbs/source/cleaning/08_cleaned.ipynb #76d7e3fc
+# %% ../../nbs/source/cleaning/08_cleaned.ipynb #7a2c4133
 _RATES = ["majority_accuracy", "hypothesis_only_accuracy", "balanced_accuracy"]
 
 
@@ -68,7 +68,7 @@ class Cleaned:
     @property
     def dropped(self) -> Any:
         "The other rows, each with its `bias_score` and its `reason`."
-        return self._originals.frames(*self._outputs()[1])
+        return self._originals.frames(*self._outputs()[1], whole=False)
 
     def save(self, out: str | Path) -> list[Path]:
         "Write `kept` in the data's own format, and `dropped` beside it. Returns the paths."

@@ -22,7 +22,7 @@ from .text_copies import added_values, encoded_like, read_lines
 from ..data.tables import Table
 from ..messages import log
 
-# %% ../../nbs/source/cleaning/04_document_copies.ipynb #3220552c
+# %% ../../nbs/source/cleaning/04_document_copies.ipynb #059cc2c6
 def _objects(value: Any) -> Iterator[tuple[Any, Any]]:
     for key, part in value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ():
         yield from [(value, key)] * isinstance(part, dict)
@@ -68,6 +68,14 @@ def _edit_columns(document: Any, frame: pd.DataFrame, chosen: np.ndarray, added:
     return True
 
 
+def _named_part(document: Any, name: str | None) -> Any:
+    # The list that the user chose, since another may hold the same rows.
+    for key, part in document.items() if name and isinstance(document, dict) else ():
+        if f"{name}/".startswith(f"{key}/") and isinstance(part, dict | list):
+            return _named_part(part, str(name)[len(key) + 1 :])
+    return document
+
+
 def copy_json(table: Table, chosen: np.ndarray, added: pd.DataFrame) -> bytes:
     "A copy of a JSON document."
     file, encoding = table.layout["file"], table.layout["encoding"]
@@ -76,7 +84,8 @@ def copy_json(table: Table, chosen: np.ndarray, added: pd.DataFrame) -> bytes:
         document = json.loads(text, strict=False)
     except ValueError:  # It has comments, or is several documents
         document = None
-    if not (_edit_objects(document, table.frame, chosen, added) or _edit_columns(document, table.frame, chosen, added)):
+    part = _named_part(document, table.layout.get("sheet"))
+    if not (_edit_objects(part, table.frame, chosen, added) or _edit_columns(part, table.frame, chosen, added)):
         log.warning(f"The layout of {table.title} cannot be kept, so its rows are written as one list of objects.")
         whole = pd.concat([table.frame.reset_index(drop=True), added], axis=1)[chosen]
         document = [dict(zip(whole, row, strict=True)) for row in added_values(whole)]

@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['Originals']
 
-# %% ../../nbs/source/cleaning/05_originals.ipynb #16cc2993
+# %% ../../nbs/source/cleaning/05_originals.ipynb #0f755728
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
@@ -17,12 +17,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..data.names import split_name
+from ..data.names import ReadOptions, split_name
+from ..data.reading import read_source
 from ..data.splits import split_by_column, traced_splits
 from ..data.tables import Origin, Table
 from ..messages import InputError
 
-# %% ../../nbs/source/cleaning/05_originals.ipynb #cea74654
+# %% ../../nbs/source/cleaning/05_originals.ipynb #d0eb3e08
 def _named(origin: Origin) -> Table:
     table = origin.table
     if table.has_header:
@@ -36,7 +37,7 @@ class Originals:
     "A user's data, both as splits of pairs and as the tables that they were read from."
 
     def __init__(self, data: Any, **read_options: Any) -> None:
-        self.data = data
+        self.data, self._read_options = data, read_options
         read, self.withheld = traced_splits(data, **read_options)
         self.origins: dict[str, Origin] = {name: pairs.attrs.pop("origin") for name, pairs in read.items()}
         self.tables = {name: _named(origin) for name, origin in self.origins.items()}
@@ -63,10 +64,21 @@ class Originals:
     def split_of_rows(self) -> np.ndarray:
         "The split of each row. One that has no label is in that of its file, or that which a column of splits names."
         splits = np.repeat(np.array(list(self.spans), dtype=object), [len(span) for span in self.spans.values()])
-        if "all" in self.tables and "all" not in self.splits:
-            named = (column.astype(str).map(split_name) for _, column in self.tables["all"].frame.items())
-            splits = next(names for names in named if names.iloc[self.places].notna().all()).to_numpy(object)
+        for _, column in self.tables["all"].frame.items() if "all" in self.tables else ():
+            if not split_name(column.iloc[self.places[0]]):
+                continue
+            names = column.astype(str).map(split_name)
+            labelled = names.iloc[self.places]
+            if labelled.notna().all() and "all" not in self.splits and labelled.nunique() > 1:
+                return names.to_numpy(object)
+            if labelled.notna().all() and "all" in self.splits:  # Only one split has labels
+                return np.where(names.isna() | names.isin(labelled), splits, names.to_numpy(object))
         return splits
+
+    def withheld_table(self, name: str) -> Table:
+        "The table of a split that has no labels."
+        options = replace(ReadOptions(**self._read_options), label=None, _trace=True)
+        return _named(read_source(self.withheld[name], options, labelled=False).attrs["origin"])
 
     def spellings(self) -> dict[str, Any]:
         "How the data most often writes each label."
@@ -80,12 +92,17 @@ class Originals:
         taken = {str(name) for table in self.tables.values() for name in table.frame.columns}
         return added.rename(columns=lambda name: next(name + "_" * n for n in count() if name + "_" * n not in taken))
 
-    def frames(self, chosen: np.ndarray, added: pd.DataFrame) -> pd.DataFrame | dict[str, pd.DataFrame]:
-        "The chosen rows in the user's own columns: one table, or one for each split."
-        frames = {}
-        for name, span in self.spans.items():
-            given = self.data if isinstance(self.data, pd.DataFrame) else self.tables[name].frame.reset_index(drop=True)
-            frames[name] = given.assign(**{key: added[key].array[span] for key in added})[chosen[span]]
+    def frames(self, chosen: np.ndarray, added: pd.DataFrame, whole: bool = True) -> Any:
+        "The chosen rows in the user's own columns: one table, or one for each split. If `whole`, unlabelled ones too."
+        sources = self.data if isinstance(self.data, Mapping) else {"all": self.data}
+        keys, frames = {split_name(key) or str(key): key for key in sources}, {}
+        for name in [*self.spans, *(self.withheld if whole else ())]:
+            given = sources.get(key := keys.get(name, name))
+            if not isinstance(given, pd.DataFrame):
+                given = (self.tables.get(name) or self.withheld_table(name)).frame.reset_index(drop=True)
+            if (span := self.spans.get(name)) is not None:
+                given = given.assign(**{column: added[column].array[span] for column in added})[chosen[span]]
+            frames[key] = given.copy()
         return frames.get("all", frames)
 
     def parts(self) -> Iterator[tuple[str, Table, np.ndarray]]:

@@ -66,7 +66,7 @@ def _fresh(before: Mapping[str, float], after: Mapping[str, float]) -> str:
     where = "within" if abs(gap) <= margin else "above it by more than" if gap > 0 else "under it by more than"
     return f"a fresh hypothesis-only expert gets {figures}: {where} the threshold of {100 * margin:.0f} points."
 
-# %% ../../nbs/source/cleaning/07_outcome.ipynb #ea3868d8
+# %% ../../nbs/source/cleaning/07_outcome.ipynb #b940a633
 _REWRITE = "write new hypotheses, as too few of these go against the shortcut"
 
 
@@ -78,7 +78,11 @@ def _share_to_try(most: float, facts: Mapping[str, Any]) -> str:
 def _on_filtering(before: Mapping[str, float], after: Mapping[str, float], facts: Mapping[str, Any]) -> str:
     unfiltered, remark = facts["unfiltered"], ""
     if _gap(after) > _margin(after):
-        return f"The shortcut is still there. Next, {_share_to_try(0.8 * after['rows'] / before['rows'], facts)}."
+        # If the expert is hardly ever wrong, there is no smaller set that goes against it.
+        most = 0.8 * after["rows"] / before["rows"] if before["balanced_accuracy"] < 0.95 else 0
+        return f"The shortcut is still there. Next, {_share_to_try(most, facts)}."
+    if _gap(before) <= _margin(before):
+        return "The expert found no shortcut to take out. Next, use the whole set, less any faulty rows."
     if _gap(after) < -_margin(after):
         remark = "The kept pairs are balanced more exactly than a random sample would be. "
     elif unfiltered["accuracy"] - unfiltered["majority_accuracy"] > _margin(unfiltered):
@@ -94,7 +98,7 @@ def _on_scores(before: Mapping[str, float], after: Mapping[str, float], facts: M
     if _gap(before) <= _margin(before):
         advice = "train without the weights, since there was no shortcut to cancel"
     elif _gap(after) > _margin(after):
-        advice = _share_to_try(0.5, facts)
+        advice = _share_to_try(0.5 if before["balanced_accuracy"] < 0.95 else 0, facts)
     if not reasons:
         return f"No row is flagged for review{leak}. Next, {advice}."
     found = ", ".join(f"{reason} ({count:,})" for reason, count in reasons.items())

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['write_like', 'output_paths', 'check_output_kind']
 
-# %% ../../nbs/source/cleaning/06_outputs.ipynb #a86ffb05
+# %% ../../nbs/source/cleaning/06_outputs.ipynb #c9cdee8a
 import bz2
 import gzip
 import json
@@ -25,13 +25,12 @@ from .document_copies import copy_arrow, copy_json, copy_workbook, copy_xml
 from .originals import Originals
 from .text_copies import added_values, copy_delimited, copy_fields, copy_jsonl
 from ..data.formats import INFERSENT_FILE
-from ..data.reading import read_pairs
 from ..data.sources import DataFile
 from ..data.tables import Table
 from ..data.writing import write_pairs
 from ..messages import InputError
 
-# %% ../../nbs/source/cleaning/06_outputs.ipynb #8863059d
+# %% ../../nbs/source/cleaning/06_outputs.ipynb #b71699c6
 _COPIERS = {"delimited": copy_delimited, "jsonl": copy_jsonl, "fields": copy_fields, "json": copy_json}
 _COPIERS |= {"xml": copy_xml, "arrow": copy_arrow, "workbook": copy_workbook}
 _PACKERS: dict[str, Callable[[bytes], bytes]] = {".bz2": bz2.compress, ".xz": lzma.compress}
@@ -55,6 +54,14 @@ def _write_columns(table: Table, chosen: np.ndarray, added: pd.DataFrame, path: 
         _store("".join(lines).encode(), path.with_name(f"{name}{path.name.removeprefix('s1')}"))
 
 
+def _as_text(cell: Any) -> Any:
+    def listed(value: Any) -> Any:
+        return value.tolist() if isinstance(value, np.ndarray | np.generic) else str(value)
+
+    nested = isinstance(cell, list | tuple | dict | np.ndarray)
+    return json.dumps(cell, ensure_ascii=False, default=listed) if nested else cell
+
+
 def _write_table(table: Table, chosen: np.ndarray, added: pd.DataFrame, path: Path) -> None:
     file, kind, suffix = table.layout.get("file"), table.layout.get("kind"), DataFile(path).location.suffix.lower()
     if kind == "infersent":
@@ -63,6 +70,9 @@ def _write_table(table: Table, chosen: np.ndarray, added: pd.DataFrame, path: Pa
         _store(_COPIERS[table.layout["kind"]](table, chosen, added), path, file.location.name)
     else:
         whole = pd.concat([table.frame.reset_index(drop=True), added], axis=1)
+        # A cell of these holds no list, and one written as JSON can be had back.
+        for at in np.flatnonzero(whole.dtypes == "object") if suffix in (".csv", ".tsv", ".xlsx") else ():
+            whole.isetitem(at, pd.Series([*map(_as_text, whole.iloc[:, at])], dtype=object).array)
         # Another format has no place for what the numbers mean.
         names = {column: dict(enumerate(classes)) for column, classes in table.class_names.items()}
         write_pairs(whole.astype(dict.fromkeys(names, object)).replace(names)[chosen] if names else whole[chosen], path)
@@ -81,7 +91,7 @@ def _copy_descriptions(file: DataFile, added: pd.DataFrame, folder: Path, root: 
             document |= {"features": document["features"] | features} if document.get("features") else {}
             _store(json.dumps(document, indent=2).encode(), path)
 
-# %% ../../nbs/source/cleaning/06_outputs.ipynb #069f5c28
+# %% ../../nbs/source/cleaning/06_outputs.ipynb #ef4f4adf
 def _relative_paths(originals: Originals, files: list[DataFile]) -> dict[DataFile, PurePosixPath]:
     names = {file: PurePosixPath(file.member or file.path.absolute().as_posix()) for file in files}
     given = Path(originals.data).expanduser() if isinstance(originals.data, str | os.PathLike) else None
@@ -94,12 +104,19 @@ def _relative_paths(originals: Originals, files: list[DataFile]) -> dict[DataFil
     return {}
 
 
+def _own_name(name: str, table: Table) -> str:
+    file = table.layout.get("file")
+    return (
+        f"s1.{name}" if table.layout.get("kind") == "infersent" else name + (file.location.suffix if file else ".jsonl")
+    )
+
+
 def _copy_withheld(originals: Originals, paths: dict[DataFile, PurePosixPath], folder: Path) -> None:
     for name, source in originals.withheld.items():
         if not (isinstance(source, list) and source[0] in paths):
-            write_pairs(
-                read_pairs(source[0] if isinstance(source, list) else source, labelled=False), folder / f"{name}.jsonl"
-            )
+            table = originals.withheld_table(name)
+            nothing = pd.DataFrame(index=range(len(table.frame)))
+            _write_table(table, np.ones(len(nothing), bool), nothing, folder / _own_name(name, table))
             continue
         for file in source:
             _copy_descriptions(file, pd.DataFrame(), (folder / paths[file]).parent, folder)
@@ -132,11 +149,7 @@ def write_like(
         if not (whole or chosen[originals.spans[name]].any()):
             continue
         numbered = f"{name}-part{at}" if originals.tables[name].layout.get("kind") == "parts" else name
-        own = (
-            f"s1.{name}"
-            if table.layout.get("kind") == "infersent"
-            else numbered + (file.location.suffix if file else ".jsonl")
-        )
+        own = _own_name(numbered, table)
         target = path / (paths.get(file, own) if file else own)
         _write_table(table, chosen[span], new, target)
         if file in paths:

@@ -5,14 +5,16 @@
 # %% auto #0
 __all__ = ['add_arguments', 'main']
 
-# %% ../../nbs/source/commands/25_clean.ipynb #5bcdb69e
+# %% ../../nbs/source/commands/25_clean.ipynb #a838cf72
 import argparse
+from pathlib import Path
 
 from .audit import add_fold_options
 from .options import add_read_options, read_options
 from .output import add_output_options, check_output, show
+from ..messages import InputError
 
-# %% ../../nbs/source/commands/25_clean.ipynb #40255e1e
+# %% ../../nbs/source/commands/25_clean.ipynb #f479bcee
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     "The arguments of `debias-nli clean`."
     parser.add_argument("data", metavar="DATA", help="a file, a folder of splits, or a corpus name")
@@ -41,5 +43,10 @@ def main(arguments: argparse.Namespace) -> None:
     from debias_nli.cleaning.clean import clean
 
     check_output(arguments)
+    data, out, report = (
+        Path(path or "").expanduser().resolve() for path in (arguments.data, arguments.out, arguments.report)
+    )
+    if arguments.report and report in (data, out):
+        raise InputError("The report would be written over the data. Give --report a name of its own.")
     options = {name: getattr(arguments, name) for name in ("keep", "hard", "out", "model", "group_by", "seed")}
     show(clean(arguments.data, **options, **read_options(arguments)), arguments)

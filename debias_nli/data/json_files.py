@@ -188,7 +188,7 @@ def _document_records(title: str, document: Any, options: ReadOptions, dropped: 
         return [{"split": key} | row if isinstance(row, dict) else row for key, part in lists.items() for row in part]
     return next(iter(lists.values()), [document])
 
-# %% ../../nbs/source/data/06_json.ipynb #a47da55b
+# %% ../../nbs/source/data/06_json.ipynb #9d239769
 def _is_json_lines(lines: Iterable[str]) -> bool:
     start = map(str.strip, itertools.islice(lines, 10_000))
     head = list(itertools.islice((line for line in start if line and not line.startswith(_NOTES)), 2))
@@ -226,4 +226,5 @@ def read_json_table(file: DataFile, encoding: str, options: ReadOptions) -> Tabl
             table = table_from_records(title, enumerate(records, 1), unit="record")
             check_cells(table)
     table.dropped, table.layout = dropped, {"kind": "jsonl" if by_line else "json", "encoding": encoding}
+    table.layout["sheet"] = options.sheet
     return table

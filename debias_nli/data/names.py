@@ -15,7 +15,7 @@ from typing import Any
 
 from ..messages import InputError, check_choice
 
-# %% ../../nbs/source/data/03_names.ipynb #919010eb
+# %% ../../nbs/source/data/03_names.ipynb #f98ef4bc
 NO_LABEL = "-"
 _SPELLINGS = {
     "entailment": "entailment e ent entail entails entailed entailing support supports supported",
@@ -41,7 +41,10 @@ def label_key(value: object) -> str:
         return str(int(whole[1]))
     if re.fullmatch(r"[+-]?\d*[.,]\d+", text):
         return text.replace(",", ".")
-    return re.sub("[-\\s_.,/#'\"\u200b\ufeff]", "", text)
+    if (bare := re.sub("[#'\"\u200b\ufeff]", "", text)) != text:
+        return label_key(bare)
+    key = re.sub(r"[-\s_.,/]", "", text)
+    return text if key.isdecimal() or re.match(r"-[^\W\d]", text) else key  # `1-` is not 1, and a minus may negate
 
 
 def label_name(value: object) -> str | None:

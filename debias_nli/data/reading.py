@@ -206,7 +206,7 @@ def _check_guess(table: Table, at: int, guess: Mapping[str, str]) -> None:
                 f"meaning. If it is right, pass --label-map {label_map} (in Python, label_map={label_map!r})."
             )
 
-# %% ../../nbs/source/data/09_reading.ipynb #048faa9e
+# %% ../../nbs/source/data/09_reading.ipynb #25e75fec
 def _distinct(column: pd.Series) -> tuple[np.ndarray, list[str]]:
     # A column holds few distinct labels, so each is looked up once.
     codes, values = pd.factorize(column.map(str, na_action="ignore") if column.dtype == object else column)
@@ -234,7 +234,9 @@ def _labels(table: Table, at: int, wanted: np.ndarray, options: ReadOptions) -> 
                 "2 contradiction, -1 none. If that is wrong, pass --label-map (in Python, label_map=)."
             )
     elif unknown:
-        first = names.index(None)
+        # Among numbers that can be guessed, the fault is the value that is not one of them.
+        odd = unknown - set(guess) if _is_hub_numbering(unknown & set(guess)) else set()
+        first = next(at for at, value in enumerate(values) if label_key(value) in (odd or unknown))
         numbered = all(re.fullmatch(r"-?[\d.]+", key) for key in unknown)
         cause = f"the label {values[first][:60]!r} " + (
             "is a number whose meaning is not known" if numbered else "is unknown"
@@ -242,7 +244,8 @@ def _labels(table: Table, at: int, wanted: np.ndarray, options: ReadOptions) -> 
         in_order = [classes[number] for number in sorted(classes, key=int)]
         cause += f" (the dataset's classes, from {min(map(int, classes))}, are {_listed(in_order)})" if classes else ""
         advice = _advice({}, _to_map(unknown, set(map(label_key, values)) - set(given)))
-        raise InputError(f"{table.title}, {table.where(codes == first)}: {cause}. {advice}")
+        refusal = MissingLabels if len(codes) > 1 and (codes == first).all() else InputError  # A placeholder, as `TBD`
+        raise refusal(f"{table.title}, {table.where(codes == first)}: {cause}. {advice}")
     elif spelt_in and classes:
         assumed = {number: name for number, name in sorted(stated.items()) if name}
         log.info(f"{table.title}: the labels are numbers, and their meaning was taken from {spelt_in!r}.")

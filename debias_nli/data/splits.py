@@ -122,7 +122,23 @@ def _sources(data: Any) -> dict[str, Any]:
     check_parts(files)
     return {"all": files}
 
-# %% ../../nbs/source/data/15_splits.ipynb #25e90c6b
+# %% ../../nbs/source/data/15_splits.ipynb #966f88df
+def _mark_placeholders(splits: dict[str, pd.DataFrame]) -> dict[str, pd.DataFrame]:
+    for name, pairs in splits.items():
+        warned = pairs.attrs.pop("one_label", False)  # Loaded splits come through here again
+        alike = "train" in splits and "label" in pairs and pairs["label"].nunique() == 1
+        label = pairs["label"].iloc[0] if alike else None
+        # By luck, a few rows or a common label may be all that a split has.
+        if label and 0 < (share := splits["train"]["label"].eq(label).mean()) < 0.001 ** (1 / len(pairs)):
+            if not warned:
+                log.warning(
+                    f"All {len(pairs):,} pairs of {name} are labelled {label}, against {share:.0%} of train. If that "
+                    "stands in for withheld labels, no score on them means anything: empty their labels."
+                )
+            pairs.attrs["one_label"] = True
+    return splits
+
+# %% ../../nbs/source/data/15_splits.ipynb #cfa6319c
 def _read_split(source: Any, options: ReadOptions, labelled: bool) -> pd.DataFrame:
     if not isinstance(source, _Files):
         return read_source(source, options, labelled)
@@ -159,13 +175,13 @@ def _read_sources(
         # A small split may lack a class, so it follows the numbering that an earlier one has settled.
         if numbering := splits[split].attrs.get("assumed_label_map"):
             options = replace(options, _numbering=numbering)
-    return splits
+    return _mark_placeholders(splits) if labelled else splits
 
 
 def _cause(error: InputError) -> str:
     return str(error).partition(" Pass --")[0]
 
-# %% ../../nbs/source/data/15_splits.ipynb #ba284d1b
+# %% ../../nbs/source/data/15_splits.ipynb #53c58a52
 def load_splits(
     data: Any,
     *,
@@ -184,9 +200,11 @@ def traced_splits(data: Any, **read_options: Any) -> tuple[dict[str, pd.DataFram
     check_read_options(read_options)
     sources = load_splits(data) if _is_corpus(data) else _sources(data)
     splits = _read_sources(sources, ({} if _is_corpus(data) else read_options) | {"_trace": True})
-    return splits, {name: getattr(source, "parts", source) for name, source in sources.items() if name not in splits}
+    splits = {name: pairs for name, pairs in splits.items() if not pairs.attrs.get("one_label")}
+    left_out = {name: source for name, source in sources.items() if name not in splits}
+    return splits, {name: source.parts if isinstance(source, _Files) else source for name, source in left_out.items()}
 
-# %% ../../nbs/source/data/15_splits.ipynb #10826d46
+# %% ../../nbs/source/data/15_splits.ipynb #202cdc4c
 def split_by_column(pairs: pd.DataFrame) -> dict[str, pd.DataFrame]:
     "The splits that a column of `pairs` names; none if no column does."
     for column in (name for name in pairs.columns if name_key(name) in ("split", "partof", "semevalset", "set")):
@@ -195,7 +213,7 @@ def split_by_column(pairs: pd.DataFrame) -> dict[str, pd.DataFrame]:
             splits = {split: pairs[names == split].reset_index(drop=True) for split in SPLITS if (names == split).any()}
             for part in list(splits.values())[1:]:
                 part.attrs["dropped"] = {}
-            return splits
+            return _mark_placeholders(splits)
         if names.notna().any() and names.isna().any():
             odd = pairs[column][names.isna()].iloc[0]
             log.warning(

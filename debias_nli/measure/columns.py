@@ -36,8 +36,9 @@ def _values(column: pd.Series) -> pd.Series:
         return values
     return values.map(lambda cell: "\0".join([cell, *(f"…{run}…" for run in regex.findall(r"\p{L}+|\d+", cell))]))
 
-# %% ../../nbs/source/measure/18_columns.ipynb #64626a6c
-_LABEL_LIKE = regex.compile(r"(?i).*(label(?!l?e[rd])|gold|vote(?!r)|judge?ment|entail).*")
+# %% ../../nbs/source/measure/18_columns.ipynb #cdce78c4
+_OF_LABELLING = r"source|batch|(?<!g)round|team|time|(?<![a-z])date"  # `label_batch` is no label
+_LABEL_LIKE = regex.compile(rf"(?i)(?!.*({_OF_LABELLING})).*(label(?!l?e[rd])|gold|vote(?!r)|judge?ment|entail).*")
 _ADDED_BY_CLEAN = regex.compile(r"(bias_score|weight|review_rank|reason|likely_wrong_label)_*")
 
 

@@ -21,7 +21,7 @@ from ..figures import reference_line, themed
 from .analysis import p_text, rate_bars
 from .cues import SIGNIFICANCE, word_counts
 
-# %% ../../nbs/source/measure/15_findings.ipynb #6b3b38fa
+# %% ../../nbs/source/measure/15_findings.ipynb #229ce15b
 _Finding = tuple[str, str]
 _FILTER = "take the shortcut out with `debias-nli clean --keep 0.5`, or train against it with `debias-nli run`"
 _NEW_HYPOTHESES = "keep all the rows of a hypothesis in one split, or write more hypotheses"
@@ -58,6 +58,8 @@ def _on_hypotheses(rows: pd.DataFrame, unseen: Mapping[str, Any], signs: list[st
         )
     if min(alone["p_value"], unseen["p_value"]) < 0.05:
         return f"No hypothesis-only bias is proved, but it is close: {evidence}.", "audit again with more pairs"
+    if alone["accuracy"] - majority >= 0.1:
+        return f"Too few pairs were scored to prove a hypothesis-only bias: {evidence}.", "audit again with more pairs"
     reach = f"its 95% interval reaches {alone['accuracy_high']:.1%}, and a stronger model may find more"
     return f"No hypothesis-only bias was found: {evidence}; {reach}.", ""
 

@@ -22,7 +22,7 @@ from .cues import SIGNIFICANCE, accuracy_and_test
 from ..messages import InputError, check_choice
 from ..models.experts import fit_rows, view_features
 
-# %% ../../nbs/source/measure/17_held_out.ipynb #6034255d
+# %% ../../nbs/source/measure/17_held_out.ipynb #7c5f53ab
 Parts = list[tuple[np.ndarray, np.ndarray]]
 
 
@@ -49,7 +49,9 @@ class HeldOut:
     def __init__(self, splits: Mapping[str, pd.DataFrame], group_by: str | None = None, seed: int = 0) -> None:
         if seed < 0:
             raise InputError(f"A seed cannot be negative, as {seed} is.")
-        self.scored_on = next((name for name in ("test", "dev", "train") if name in splits), next(iter(splits)))
+        # On a split with one label, nothing can beat the constant answer.
+        varied = [name for name in ("test", "dev", "train") if name in splits and splits[name]["label"].nunique() > 1]
+        self.scored_on = next(iter(varied or splits))
         self.fitted_on = "train" if "train" in splits else self.scored_on
         self.labels, self.seed = label_set(*splits.values()), seed
         self.pairs = pd.concat([pairs[["premise", "hypothesis", "label"]] for pairs in splits.values()])
