@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/source/basics/00_package.ipynb #b6135881
+# %% ../nbs/source/basics/00_package.ipynb #0ecdc5ff
 import importlib
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from debias_nli.data.splits import load_data as load_data
     from debias_nli.data.synthetic import demo_corpus as demo_corpus
     from debias_nli.data.writing import write_pairs as write_pairs
+    from debias_nli.experiments.repair.folder import load_repair as load_repair
     from debias_nli.experiments.repair.repair import repair as repair
     from debias_nli.measure.audit import audit as audit
     from debias_nli.measure.evaluation import evaluate as evaluate
@@ -58,7 +59,7 @@ if TYPE_CHECKING:
     from debias_nli.study.study import run_study as run_study
     from debias_nli.study.study_result import load_study as load_study
 
-# %% ../nbs/source/basics/00_package.ipynb #361e3026
+# %% ../nbs/source/basics/00_package.ipynb #f60123ec
 __version__ = "0.3.0"
 
 _HOMES = {
@@ -70,6 +71,7 @@ _HOMES = {
     "data.synthetic": ["demo_corpus"],
     "data.writing": ["write_pairs"],
     "experiments.repair.repair": ["repair"],
+    "experiments.repair.folder": ["load_repair"],
     "measure.audit": ["audit"],
     "measure.evaluation": ["evaluate"],
     "measure.frozen_probe": ["FrozenProbe", "probe"],

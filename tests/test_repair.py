@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -10,10 +11,21 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForSequenceClassification, pipeline
 
-from debias_nli import InputError, Subtract, demo_corpus, load_predictor, nli_dataloaders, nli_learner, predict, repair
+from debias_nli import (
+    InputError,
+    Subtract,
+    demo_corpus,
+    load_predictor,
+    load_repair,
+    nli_dataloaders,
+    nli_learner,
+    predict,
+    repair,
+)
 from debias_nli.experiments.repair import mending, stages
 from debias_nli.experiments.repair.verdict import judge, outcomes
 
+STORED = Path(__file__).parent / "fixtures" / "repair-format-1"
 CORPUS = demo_corpus(train_rows=600, test_rows=150, seed=3)
 QUICK = {"steps": 120, "eval_rows": 150, "learning_rate": 3e-3, "layers": 2, "precision": "fp32", "max_cost": 50}
 FLAGS = [word for name, value in QUICK.items() for word in ("--" + name.replace("_", "-"), value)]
@@ -207,3 +219,11 @@ def test_only_the_top_layers_and_the_head_are_trained(family):
     names = list(mending.weights_to_mend(AutoModelForSequenceClassification.from_config(config), layers=1))
     assert any(".1." in name for name in names)
     assert all(".1." in name or name.startswith(("classifi", "pooler")) for name in names)
+
+
+def test_a_stored_repair_opens_whole():
+    result, pairs = load_repair(STORED), demo_corpus(train_rows=1500, test_rows=100)["test"]
+    right = predict(result.model, pairs)["prediction"] == pairs["label"]
+    assert result.table["repaired"][0] == pytest.approx(right.mean()) and "<table" in result._repr_html_()
+    stored = pd.read_csv(STORED / "results.csv")
+    assert result.results["value"].tolist() == pytest.approx(stored["value"].tolist())

@@ -22,7 +22,7 @@ from ...figures import reference_line, themed
 from ...measure.analysis import plain
 from ...pages import Page, percent
 
-# %% ../../../nbs/source/repair/09_result.ipynb #fe61ea04
+# %% ../../../nbs/source/repair/09_result.ipynb #08607928
 _PARTS = {
     "cost": (
         "The cost",
@@ -64,7 +64,7 @@ def _changes_figure(table: pd.DataFrame, max_cost: float) -> Figure:
             axes.errorbar(
                 100 * rows["change"], rows.index, xerr=100 * margins, fmt="o", c=colours[outcome], label=outcome
             )
-        names = [("rewrites: " if row.part == "rewrites" else "") + title_of(row) for row in table.itertuples()]
+        names = [title_of(row) for row in table.itertuples()]
         axes.set_yticks(
             table.index, [textwrap.shorten(name, 48, placeholder="…") if " " in name else name[:48] for name in names]
         )
@@ -179,7 +179,7 @@ def _page(result: RepairResult) -> Page:
     made += f" Trained in {where['precision']} on {where['device']}."
     return page.note(f"{made} Both models were scored in fp32. repair.json has the whole record.")
 
-# %% ../../../nbs/source/repair/09_result.ipynb #ea869d5e
+# %% ../../../nbs/source/repair/09_result.ipynb #412b5f08
 def _as_text(text: object) -> str:
     return re.sub(r"([\\`*_\[\]<>|&$#])", r"\\\1", " ".join(str(text).split()))
 
@@ -187,7 +187,6 @@ def _as_text(text: object) -> str:
 def model_card(result: RepairResult) -> str:
     "The repaired model's card, in Markdown."
     model, shown = result.record["model"], _readable(result.table).drop(columns=["fixed", "broken"])
-    shown["on"] = shown["on"].mask(result.table["part"] == "rewrites", "rewrites: " + shown["on"])
     front = {"language": "en", "pipeline_tag": "text-classification", "tags": ["nli", "debias-nli"]}
     front |= {key: model[key] for key in ("base_model", "datasets") if model[key]}
     rows = [list(shown.columns), ["---"] * shown.shape[1], *shown.map(_as_text).to_numpy().tolist()]

@@ -37,8 +37,12 @@ from ...messages import InputError, log
 from ...methods.rewrites.making import legible, rewrites_from
 from ...methods.rewrites.material import parse_material
 
-# %% ../../../nbs/source/repair/12_stages.ipynb #e0962429
+# %% ../../../nbs/source/repair/12_stages.ipynb #504cb713
 _TRAINING_WORK = 2.0  # A pair trained on takes about as long as this many pairs read
+
+
+def _answers(predictor: Any, pairs: pd.DataFrame) -> pd.DataFrame:
+    return pd.DataFrame(predictor(pairs), columns=predictor.labels)
 
 
 @dataclass(eq=False, repr=False)
@@ -84,9 +88,7 @@ class Stages:
             name = f"answers-{strength}-{exact}-{bare}-{fingerprint(chunk[['premise', 'hypothesis']])}"
             earlier = self.folder.has(name)
             with torch.autocast(self.subject.device.type, half) if half and not exact else nullcontext():
-                answers = self.folder.once(
-                    name, lambda chunk=chunk: pd.DataFrame(predictor(chunk), columns=self.labels)
-                )  # type: ignore[misc]
+                answers = self.folder.once(name, partial(_answers, predictor, chunk))
             found.append(answers.to_numpy())
             self.progress.advance(len(chunk), earlier)
         return np.concatenate(found)
@@ -176,7 +178,7 @@ class Stages:
     def _save(self, table: pd.DataFrame, both: pd.DataFrame, strength: float, tried: pd.DataFrame) -> None:
         changed = both[(both["was_right"] != both["is_right"]) & (both["part"] != "misleading")]
         changes = changed[["premise", "hypothesis", "label", "untouched", "repaired"]].assign(
-            on=[("rewrites: " if row.part == "rewrites" else "") + title_of(row) for row in changed.itertuples()],
+            on=[title_of(row) for row in changed.itertuples()],
             outcome=np.where(changed["is_right"], "fixed", np.where(changed["labelled"], "broken", "changed")),
         )
         examples = changes.sample(frac=1, random_state=0).groupby(["on", "outcome"]).head(2).sort_index()

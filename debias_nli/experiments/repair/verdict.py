@@ -11,7 +11,7 @@ from typing import Any
 import pandas as pd
 from scipy import stats
 
-# %% ../../../nbs/source/repair/08_verdict.ipynb #32961683
+# %% ../../../nbs/source/repair/08_verdict.ipynb #3d9db9ec
 _SHORTCUTS = {
     "negation": "negation",
     "generality": "more and less general words",
@@ -29,7 +29,7 @@ def title_of(row: Any) -> str:
         return f"{row.dataset}, where {'the hypothesis' if row.split == 'hypothesis' else 'word overlap'} misleads"
     if row.part == "cost":
         return f"{row.dataset} test" if row.labelled else f"{row.dataset}, confident answers kept"
-    names = {"suites": f"{row.split.replace('_', ' ')} suite", "rewrites": _SHORTCUTS.get(row.split)}
+    names = {"suites": f"{row.split.replace('_', ' ')} suite", "rewrites": f"rewrites: {_SHORTCUTS.get(row.split)}"}
     return names.get(row.part) or row.dataset
 
 # %% ../../../nbs/source/repair/08_verdict.ipynb #c1919998
@@ -40,7 +40,7 @@ def outcomes(table: pd.DataFrame, max_cost: float) -> pd.Series:
     rules = [(harmed, "harmed"), (table["change_high"] < 0, "worse"), (table["change_low"] > 0, "better")]
     return pd.Series("no clear change", table.index).case_when(rules)
 
-# %% ../../../nbs/source/repair/08_verdict.ipynb #51f7ae58
+# %% ../../../nbs/source/repair/08_verdict.ipynb #10e96453
 def _listed(items: list[str]) -> str:
     return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
 
@@ -52,7 +52,9 @@ def _moves(rows: pd.DataFrame) -> str:
 def name_shortcuts(table: pd.DataFrame) -> str:
     "A sentence on where the untouched model fails, from its accuracy on each kind of rewrite."
     failing = table[(table["part"] == "rewrites") & (table["untouched"] <= 0.8) & (table["rows"] >= 20)]
-    worst = [f"{title_of(row)} ({1 - row.untouched:.0%})" for row in failing.sort_values("untouched").itertuples()]
+    worst = [
+        f"{_SHORTCUTS[row.split]} ({1 - row.untouched:.0%})" for row in failing.sort_values("untouched").itertuples()
+    ]
     if not worst:
         return (
             "The rewrites found no shortcut: the untouched model fails under a fifth of each kind that could be tested."

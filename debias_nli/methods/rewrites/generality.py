@@ -121,7 +121,7 @@ def under_negation(clause: Clause, material: Material) -> Rewritten:
             premise, hypothesis = rng.sample(sides, 2)
             yield premise, hypothesis, label
 
-# %% ../../../nbs/source/rewrites/11_generality.ipynb #79495935
+# %% ../../../nbs/source/rewrites/11_generality.ipynb #317ac83b
 # Whether each is upward in its noun, and in its predicate; `None` where it is neither.
 _SINGULAR = {
     "no": (False, False),
@@ -163,7 +163,8 @@ def under_quantifier(clause: Clause, material: Material) -> Rewritten:
     rng, noun = material.rng, dependents(clause.verb, "nsubj", "nsubjpass")[0]
     quantifier, (in_noun, in_predicate) = rng.choice(list((_PLURAL if clause.subject.plural else _SINGULAR).items()))
     quantifier = quantifier.format(number_name(rng.randint(3, 10)))
-    in_subject = _steps([noun], rng) + [({}, deleted(part)) for part in dependents(noun, "prep", "acl")] * 2
+    in_subject = _steps([noun], rng)
+    in_subject += [({}, deleted(part)) for part in dependents(noun, "prep", "acl")] * 2
     options = [(step, in_predicate) for step in _predicate_steps(clause, rng)]
     if in_noun is not None and (rng.random() < 0.5 or not options):
         options = [(step, in_noun) for step in in_subject if clause.is_portable]

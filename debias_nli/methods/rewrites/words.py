@@ -23,7 +23,7 @@ _english = inflect.engine()
 def form(lemma: str, tag: str) -> str:
     "The form of `lemma` that has this Penn Treebank tag."
     if tag == "NNS":
-        return _english.plural_noun(lemma)  # type: ignore[arg-type]
+        return _english.plural_noun(lemma)
     return lemminflect.getInflection(lemma, tag)[0] if tag.startswith("VB") else lemma
 
 
@@ -39,7 +39,7 @@ def number_name(number: int) -> str:
 
 @cache
 def _with_article(word: str) -> str:
-    return _english.a(word)  # type: ignore[arg-type]
+    return _english.a(word)
 
 
 def sentence(*parts: object) -> str:
