@@ -175,6 +175,7 @@ def test_one_of_our_own_models_keeps_its_form(parser, tmp_path):
         (CORPUS, {"max_cost": float("nan")}, "max_cost must be"),
         (CORPUS, {"step": 3}, "Did you mean 'steps'"),
         ([], {}, "at least one dataset"),
+        (CORPUS["train"][["premise", "hypothesis"]][:0], {}, r"too few pairs \(0\)"),
     ],
 )
 def test_bad_input_is_refused_before_anything_is_written(tiny_electra, tmp_path, data, options, message):

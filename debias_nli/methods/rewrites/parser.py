@@ -47,7 +47,7 @@ def load_parser() -> Any:
     "spaCy's English pipeline."
     return _load(_parser_source())
 
-# %% ../../../nbs/source/rewrites/01_parser.ipynb #64d84017
+# %% ../../../nbs/source/rewrites/01_parser.ipynb #162a108f
 @cache
 def is_english(word: str) -> bool:
     "Whether this lower-case word is in the dictionary."
@@ -59,5 +59,5 @@ def check_english(pairs: pd.DataFrame, name: str) -> None:
     some = pairs.sample(min(len(pairs), 500), random_state=0)
     sentences = (some["premise"].str[:300] + " " + some["hypothesis"].str[:300]).tolist()
     words = re.findall(r"[^\W\d_]+", " ".join(sentences).lower())
-    if (share := sum(map(is_english, words)) / max(len(words), 1)) < 0.6:
+    if len(pairs) and (share := sum(map(is_english, words)) / max(len(words), 1)) < 0.6:
         raise InputError(f"Rewrites are for English, and only {share:.0%} of the words of {name} are English.")
