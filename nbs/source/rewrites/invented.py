@@ -11,7 +11,8 @@ def _material(premises, hypotheses, label=None):
     return parse_material(pd.DataFrame({"premise": premises, "hypothesis": hypotheses, "label": label}))
 
 
-material = _material(_SENTENCES, _SENTENCES)
+def other_sentences():
+    return _material(_SENTENCES, _SENTENCES)
 
 
 def parsed(text):
