@@ -12,14 +12,13 @@ import pytest
 from debias_nli import InputError, load_corpus, make_rewrites, run
 from debias_nli.measure.suites.cases import make_cases
 from debias_nli.measure.suites.words import WORDS
-from debias_nli.methods.rewrites import assertion, generality, lexicon, roles
+from debias_nli.methods.rewrites import assertion, generality, lexicon, negation, numbers, roles, tallies
 from debias_nli.methods.rewrites import parser as parser_module
-from debias_nli.methods.rewrites.lexicon import listed
-from debias_nli.methods.rewrites.words import form
+from debias_nli.methods.rewrites.examples import clause_of, other_sentences, parsed
+from debias_nli.methods.rewrites.words import form, number_name
 
 SOURCE = Path(__file__).parents[1] / "nbs" / "source"
-NUMBERS = listed("two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen")
-NUMBERS += listed("seventeen eighteen nineteen twenty")
+NUMBERS = {number_name(number): number for number in range(100)}
 
 
 def rewrites_of(*sentences, count=10_000, **options):
@@ -64,22 +63,112 @@ def test_each_quantifier_has_its_direction_in_every_small_world(quantifier, dire
             assert ((False, True) if upward else (True, False)) in truths
 
 
-def counts_allowed(text):
-    found = re.fullmatch(r"The council hired ([a-z ]+? )?(\d+|[a-z]+) inspectors\.", text)
-    bound, number = (found[1] or "").strip(), int(found[2]) if found[2].isdigit() else NUMBERS.index(found[2]) + 2
-    rules = {"": int.__eq__, "at least": int.__ge__, "at most": int.__le__, "no more than": int.__le__}
+def number_in(words):
+    return int(words) if words.isdigit() else NUMBERS[words]
+
+
+def counts_allowed(quantity):
+    *before, last = quantity.lower().split()
+    bound, number = " ".join(before), number_in(last)
+    if bound.startswith("between"):
+        return set(range(number_in(before[1]), number + 1))
+    rules = dict.fromkeys(["", "a total of"], int.__eq__) | dict.fromkeys(["at most", "no more than"], int.__le__)
+    rules |= dict.fromkeys(["at least", "no fewer than", "no less than"], int.__ge__)
     rules |= dict.fromkeys(["more than", "over"], int.__gt__)
     rules |= dict.fromkeys(["fewer than", "less than", "under"], int.__lt__)
-    return {count for count in range(100) if rules[bound](count, number)}
+    rules |= dict.fromkeys(["about", "roughly", "around"], lambda count, number: abs(count - number) <= 0.15 * number)
+    return {count for count in range(1000) if rules[bound](count, number)}
+
+
+def label_of(stated, claimed):
+    return "entailment" if stated <= claimed else "neutral" if stated & claimed else "contradiction"
+
+
+def many_from(rule, source, times=400):
+    material = other_sentences()
+    return [rewrite for _ in range(times) for rewrite in rule(source, material)]
 
 
 def test_numbers_are_labelled_by_arithmetic(parser):
-    made = pd.concat(rewrites_of("The council hired 6 inspectors.", seed=seed) for seed in range(40))
-    made = made[made["rule"] == "recounted"]
-    assert len(made) > 200 and made["label"].nunique() == 3
-    for row in made.itertuples():
-        stated, claimed = counts_allowed(row.premise), counts_allowed(row.hypothesis)
-        assert row.label == ("entailment" if stated <= claimed else "neutral" if stated & claimed else "contradiction")
+    made = many_from(numbers.recounted, parsed("The council opened 6 schools."))
+    assert len(made) > 1000 and len({label for *_, label in made}) == 3
+    for *sides, label in made:
+        quantities = [re.fullmatch(r"The council opened (.*?) ?schools\.", side)[1] for side in sides]
+        assert label == label_of(*(counts_allowed(each) if each else set(range(2, 1000)) for each in quantities))
+
+
+def test_two_groups_are_told_apart_compared_and_added(parser):
+    asked = set()
+    for premise, hypothesis, label in many_from(tallies.two_groups, clause_of("The council bought a pear.")):
+        have = {noun: number_in(count) for count, noun in re.findall(r"(\S+) (\w+)(?: and|\.)", premise)}
+        claim = hypothesis.removeprefix("The council bought ").rstrip(".")
+        if found := re.fullmatch(r"(more|fewer) (\w+) than (\w+)", claim):
+            kind, is_true = "compared", (have[found[2]] > have[found[3]]) == (found[1] == "more")
+        else:
+            parts = [part.rsplit(" ", 1) for part in re.split(r"(?<=s) and ", claim)]
+            kind, have["fruits"] = "added" if "fruits" in claim else len(parts), sum(have.values())
+            is_true = all(have[noun] in counts_allowed(count) for count, noun in parts) if parts[0][1] in have else None
+        assert label == {True: "entailment", False: "contradiction", None: "neutral"}[is_true]
+        asked.add(kind)
+    assert asked == {1, 2, "compared", "added"}
+
+
+def test_each_owner_keeps_their_own_number(parser):
+    made = many_from(tallies.two_owners, clause_of("The farmer bought a pear."))
+    assert len(made) > 800
+    for premise, hypothesis, label in made:
+        have = {who: number_in(count) for who, count in re.findall(r"(\w+) bought (\S+) pears", premise)}
+        who, count, rival = re.fullmatch(r"The (\w+) bought (.+) pears(?: than the (\w+))?\.", hypothesis).groups()
+        is_true = (have[who] > have[rival]) == (count == "more") if rival else have[who] in counts_allowed(count)
+        assert label == ("entailment" if is_true else "contradiction")
+
+
+@pytest.mark.parametrize(
+    ("rule", "sentence", "truths"),
+    [
+        (
+            negation.one_or_both,
+            "The farmer sang.",
+            {
+                "The farmer sang, but the nurse did not.": {"The farmer sang.": True, "The nurse sang.": False},
+                "The farmer did not sing, but the nurse did.": {"The farmer sang.": False, "The nurse sang.": True},
+                "The farmer, and not the nurse, sang.": {"The farmer sang.": True, "The nurse did not sing.": True},
+                "Neither the farmer nor the nurse sang.": {"The nurse sang.": False, "The farmer didn't sing.": True},
+                "The farmer did not sing.": {"The nurse sang.": None, "The nurse did not sing.": None},
+            },
+        ),
+        (
+            negation.this_not_that,
+            "The farmer bought a cobra.",
+            {
+                "The farmer bought a cobra, not a viper.": {"The farmer bought a viper.": False},
+                "The farmer did not buy a viper but a cobra.": {"The farmer bought a cobra.": True},
+                "The farmer did not buy a viper or a cobra.": {"The farmer bought a cobra.": False},
+                "The farmer bought no vipers.": {"The farmer bought a cobra.": None},
+            },
+        ),
+    ],
+)
+def test_a_negation_covers_what_it_should(parser, rule, sentence, truths):
+    made = {tuple(sides): label for *sides, label in many_from(rule, clause_of(sentence), times=3000)}
+    for premise, claims in truths.items():
+        for claim, is_true in claims.items():
+            assert made[premise, claim] == {True: "entailment", False: "contradiction", None: "neutral"}[is_true]
+
+
+@pytest.mark.parametrize(
+    ("sentence", "fault"),
+    [
+        ("Several farmers are feeding a goose.", "the several"),
+        ("The farmers are playing chess on a sunny day.", r"on a day\b"),
+        ("The council spent $100 million on schools in two towns.", r"\$[a-z]"),
+        ("The farmer took a seat.", "(took|take) an? (stool|armchair|sofa|bench)"),
+        ("The farmer is pulling on a rope.", r"pulling\."),
+    ],
+)
+def test_a_rewrite_keeps_the_english_whole(parser, sentence, fault):
+    made = pd.concat(rewrites_of(sentence, seed=seed) for seed in range(5))
+    assert len(made) and not re.search(fault, " ".join([*made["premise"], *made["hypothesis"]]).lower())
 
 
 @pytest.mark.parametrize(

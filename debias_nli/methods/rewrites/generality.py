@@ -5,18 +5,20 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/source/methods/rewrites/11_generality.ipynb #d02e6166
+# %% ../../../nbs/source/methods/rewrites/11_generality.ipynb #91bf0387
 import random
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from .grammar import Clause, Phrase, read_phrase
 from .lexicon import listed, narrower, rivals, wider
-from .material import CONTRADICTED, ENTAILED, NEUTRAL, Material, Rewritten
+from .material import CONTRADICTED, ENTAILED, NEUTRAL, Material, Pair, Rewritten
 from .negation import denial
 from debias_nli.methods.rewrites.words import (
     Edit,
     beside,
+    content,
     deleted,
     dependents,
     form,
@@ -26,7 +28,7 @@ from debias_nli.methods.rewrites.words import (
     text_of,
 )
 
-# %% ../../../nbs/source/methods/rewrites/11_generality.ipynb #b99ea761
+# %% ../../../nbs/source/methods/rewrites/11_generality.ipynb #7ecacfe8
 _NOT_A_SUBSET = set(
     listed("""
     fake former toy stuffed artificial false alleged possible potential likely so-called hot good bad great real
@@ -35,17 +37,32 @@ _NOT_A_SUBSET = set(
 """)
 )
 _BODY = set(listed("eye hair hand foot arm leg head skin"))  # Everybody has these, so "a man with eyes" reads badly
+_NEEDS_ITS_ADJECTIVE = re.compile(
+    r"day|night|morning|afternoon|evening|time|way|manner|amount|number|deal|kind|sort|type|look|role|part|basis"
+    r"|level|rate|size|color|effect|view|area|setting|environment|.*(tion|sion|ness|ity|ance|ence)"
+)
+_LIGHT_VERBS = ("take", "make", "have", "give", "do", "get")  # To take a seat is not to take a sofa
 PLACES = ("in", "on", "at", "near", "beside", "inside", "outside", "under", "behind", "during", "along", "across")
 _NEEDS_ITS_PLACE = set(
     listed("""
-    be put place set lay lie live look stare depend rely focus work get keep leave hang go
+    be put place set lay focus get keep leave hang go base spend
+""")
+)
+_NEEDS_NOTHING = set(
+    listed("""
+    sit stand walk run play swim dance sleep jump sing eat drink read cook smile laugh talk wait rest relax ski surf
+    skate skateboard hike jog fish shop smoke pray march race perform drive fly kneel paint nap chat pose travel
 """)
 )
 
 
 def can_lose_its_place(verb: Any) -> bool:
     "Whether the clause is still whole without its last phrase of place."
-    return verb.lemma_ not in _NEEDS_ITS_PLACE and bool(dependents(verb, "dobj") or verb.tag_ == "VBG")
+    if objects := dependents(verb, "dobj"):
+        return (
+            verb.lemma_ not in _NEEDS_ITS_PLACE and objects[0].pos_ == "NOUN" and not dependents(objects[0], "nummod")
+        )
+    return verb.lemma_ in _NEEDS_NOTHING
 
 
 def is_removable(adjective: Any) -> bool:
@@ -54,7 +71,9 @@ def is_removable(adjective: Any) -> bool:
     follows = beside(adjective, -1).pos_ not in ("ADJ", "PUNCT", "CCONJ", "ADV")
     is_adjective = adjective.tag_ == "JJ" and adjective.dep_ == "amod" and adjective.head.pos_ == "NOUN"
     is_needed = adjective.lower_ in _NOT_A_SUBSET or adjective.like_num or adjective.head.lemma_ in _BODY
-    return bool(is_adjective and alone and follows) and not is_needed
+    return bool(is_adjective and alone and follows) and not (
+        is_needed or _NEEDS_ITS_ADJECTIVE.fullmatch(adjective.head.lemma_)
+    )
 
 
 def is_free_noun(noun: Any) -> bool:
@@ -80,8 +99,11 @@ def _steps(nouns: Sequence[Any], rng: random.Random) -> list[tuple[Edit, Edit]]:
 def _predicate_steps(clause: Clause, rng: random.Random) -> list[tuple[Edit, Edit]]:
     def is_existential(noun: Any) -> bool:
         phrase, governor = read_phrase(noun), noun.head if noun.dep_ == "dobj" else noun.head.head
-        is_one = bool(phrase and phrase.is_indefinite and not dependents(noun, "nummod"))
-        return is_one and governor == clause.verb and (noun.tag_ == "NN" or clause.is_progressive)
+        is_one = bool(
+            phrase and phrase.is_indefinite and phrase.determiner in ("a", "an", "") and not dependents(noun, "nummod")
+        )
+        is_idiom = noun.dep_ == "dobj" and clause.verb.lemma_ in _LIGHT_VERBS
+        return is_one and not is_idiom and governor == clause.verb and (noun.tag_ == "NN" or clause.is_progressive)
 
     nouns = [token for token in clause.tail if token.dep_ in ("dobj", "pobj") and is_existential(token)]
     steps = _steps(nouns, rng)
@@ -121,7 +143,34 @@ def under_negation(clause: Clause, material: Material) -> Rewritten:
             premise, hypothesis = rng.sample(sides, 2)
             yield premise, hypothesis, label
 
-# %% ../../../nbs/source/methods/rewrites/11_generality.ipynb #317ac83b
+# %% ../../../nbs/source/methods/rewrites/11_generality.ipynb #3843bb73
+def turned_round(pair: Pair, material: Material) -> Rewritten:
+    "The two predicates of a real entailment, both denied of one subject."
+    stated, claimed = pair.premise.clause, pair.hypothesis.clause
+    if not (stated and claimed and pair.label == ENTAILED) or stated.was_negated or claimed.was_negated:
+        return
+    alike = (stated.verb.lemma_, stated.subject.plural, stated.past) == (
+        claimed.verb.lemma_,
+        claimed.subject.plural,
+        claimed.past,
+    )
+    said, kept = (content([*clause.tail, clause.verb]) for clause in (stated, claimed))
+    # The hypothesis must rest on the premise's predicate alone, and must say less than it.
+    is_vaguer = len(said) > len(kept) and (kept - said).isdisjoint(content(pair.premise.tree)) and len(kept - said) <= 1
+    is_whole = len(kept) > 1 or can_lose_its_place(claimed.verb)
+    if (
+        alike
+        and is_vaguer
+        and is_whole
+        and stated.is_action
+        and stated.is_factual
+        and stated.is_portable
+        and claimed.is_portable
+    ):
+        subject, negation = claimed.subject.definite(), material.rng.choice(["not", "n't"])
+        yield from _both_ways(stated.say(subject, negation), claimed.say(subject, negation), upward=False)
+
+# %% ../../../nbs/source/methods/rewrites/11_generality.ipynb #18f9217b
 # Whether each is upward in its noun, and in its predicate; `None` where it is neither.
 _SINGULAR = {
     "no": (False, False),
@@ -152,8 +201,7 @@ def can_be_counted(clause: Clause) -> bool:
     "Whether the subject's determiner can give way to a quantifier."
     noun = dependents(clause.verb, "nsubj", "nsubjpass")[0]
     is_open = clause.subject.is_indefinite or clause.subject.determiner == "the"
-    is_counted = dependents(noun, "nummod") or noun.left_edge.lower_ in ("several", "multiple", "numerous", "various")
-    return clause.subject.acts and is_open and not is_counted and not dependents(noun, "poss")
+    return clause.subject.acts and is_open and not dependents(noun, "nummod", "poss")
 
 
 def under_quantifier(clause: Clause, material: Material) -> Rewritten:

@@ -45,7 +45,10 @@ def is_plain(tokens: Sequence[Any], but: Any = None) -> bool:
         if but is None or token.i != but.i
     )
 
-# %% ../../../nbs/source/methods/rewrites/04_grammar.ipynb #6dc9c38e
+# %% ../../../nbs/source/methods/rewrites/04_grammar.ipynb #b56d089f
+_INDEFINITE = ("a", "an", "some", "several", "multiple", "numerous", "various")
+
+
 @dataclass(frozen=True)
 class Phrase:
     "A noun phrase."
@@ -62,7 +65,7 @@ class Phrase:
 
     @property
     def is_indefinite(self) -> bool:
-        return self.determiner in ("a", "an", "some") or (not self.determiner and self.plural and not self.is_name)
+        return self.determiner in _INDEFINITE or (not self.determiner and self.plural and not self.is_name)
 
     @property
     def acts(self) -> bool:
@@ -80,9 +83,9 @@ class Phrase:
         "The phrase as it is when it is mentioned again."
         return self.having("the") if self.is_indefinite else self
 
-# %% ../../../nbs/source/methods/rewrites/04_grammar.ipynb #a3b1fb9b
+# %% ../../../nbs/source/methods/rewrites/04_grammar.ipynb #2b52a030
 _PRONOUNS = {"i": False, "he": False, "she": False, "it": False, "we": True, "they": True, "you": True}
-_DETERMINERS = ("a", "an", "the", "some", "this", "that", "these", "those", "his", "her", "their", "its", "my", "our")
+_DETERMINERS = (*_INDEFINITE, "the", "this", "that", "these", "those", "his", "her", "their", "its", "my", "our")
 
 
 def read_phrase(noun: Any, edit: Edit | None = None) -> Phrase | None:
@@ -183,7 +186,7 @@ class Clause:
         "The clause as a sentence."
         return sentence(self.words(subject, negation, edit))
 
-# %% ../../../nbs/source/methods/rewrites/04_grammar.ipynb #40111d33
+# %% ../../../nbs/source/methods/rewrites/04_grammar.ipynb #7cbd39ea
 def _is_finite(token: Any) -> bool:
     return token.tag_ in ("VBZ", "VBP", "VBD", "MD")
 
@@ -192,7 +195,11 @@ def _is_simple(verb: Any, tokens: Sequence[Any]) -> bool:
     joins = dependents(verb, "conj", "cc", "ccomp", "advcl", "parataxis", "dep", "expl", "intj", "mark")
     unsafe = any(token.lower_ in (",", "some", "something", "someone", "while", "when") for token in tokens[1:])
     ends_early = tokens[-1].tag_ in ("DT", "IN", "CC", "TO", "PRP$") or tokens[-1].lemma_ in ("be", "do", "have")
-    return not (joins or unsafe or ends_early) and sum(map(_is_finite, tokens)) == 1
+    # In "feeds the geese and a nurse singing", a second clause passes for an object.
+    runs_on = any(
+        token.dep_ == "conj" and "VERB" in {word.pos_ for word in token.subtree} for token in verb.doc[verb.i :]
+    )
+    return not (joins or unsafe or ends_early or runs_on) and sum(map(_is_finite, tokens)) == 1
 
 
 def read_clause(tree: Any) -> Clause | None:

@@ -15,7 +15,7 @@ import pandas as pd
 from ...data.unlabelled import splits_with_any_labels
 from ...data.word_tokenizer import WordTokenizer
 from ...messages import InputError
-from . import assertion, generality, negation, numbers, premises, roles, unrelated
+from . import assertion, generality, negation, numbers, premises, roles, tallies, unrelated
 from .material import Material, Rewritten, parse_material
 from .parser import check_english
 
@@ -28,12 +28,15 @@ class _Rule(NamedTuple):
 # %% ../../../nbs/source/methods/rewrites/20_making.ipynb #ff2b0958
 RULES = {
     "negation": [
-        _Rule(negation.negated_hypothesis, "pairs", 8),
-        _Rule(negation.negated_premise, "clauses", 4),
+        _Rule(negation.negated_hypothesis, "pairs", 7),
+        _Rule(negation.negated_premise, "clauses", 5),
+        _Rule(negation.one_or_both, "clauses", 4),
+        _Rule(negation.this_not_that, "clauses", 2),
         _Rule(negation.denied_evidence, "pairs", 1),
     ],
     "generality": [
-        _Rule(generality.under_negation, "clauses", 9),
+        _Rule(generality.under_negation, "clauses", 7),
+        _Rule(generality.turned_round, "pairs", 2),
         _Rule(generality.under_quantifier, "clauses", 7),
         _Rule(generality.under_other_words, "clauses", 2),
     ],
@@ -51,10 +54,13 @@ RULES = {
     ],
     "numbers": [
         _Rule(numbers.recounted, "sentences", 9),
-        _Rule(numbers.recounted_pair, "pairs", 3),
+        _Rule(numbers.recounted_pair, "close_pairs", 4),
         _Rule(numbers.redated, "sentences", 1),
-        _Rule(numbers.added_up, "clauses", 2),
         _Rule(numbers.shared_out, "clauses", 1),
+        _Rule(tallies.two_groups, "clauses", 6),
+        _Rule(tallies.two_owners, "clauses", 3),
+        _Rule(tallies.counted_twice, "clauses", 2),
+        _Rule(tallies.part_of, "clauses", 1),
     ],
     "premises": [
         _Rule(premises.changed_word, "pairs", 6),

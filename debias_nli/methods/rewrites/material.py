@@ -38,7 +38,7 @@ class Pair(NamedTuple):
     hypothesis: Parsed
     label: str
 
-# %% ../../../nbs/source/methods/rewrites/05_material.ipynb #34530be0
+# %% ../../../nbs/source/methods/rewrites/05_material.ipynb #e0545b72
 # Words that could be said of the first person too, or that make sense only as somebody's.
 _VAGUE = set(
     listed("""
@@ -53,7 +53,7 @@ class Material:
 
     sentences: list[Parsed]
     pairs: list[Pair]
-    close_pairs: list[Pair]  # Those too, and unchecked ones whose sentences differ by a few words
+    close_pairs: list[Pair]  # Those too, and unchecked ones whose sentences differ by a few words or share a number
     rng: random.Random
 
     def __post_init__(self) -> None:
@@ -75,8 +75,9 @@ class Material:
         people = [person for person in people if person.core.split()[-1] not in said]
         return self.rng.choice(people) if people else None
 
-# %% ../../../nbs/source/methods/rewrites/05_material.ipynb #cd16fac6
+# %% ../../../nbs/source/methods/rewrites/05_material.ipynb #1a1b5ab4
 _RARE = re.compile(r"\d| (two|three|four|five|six|ten|twenty) |\b(if|unless|because|although)\b", re.IGNORECASE)
+_NUMBER = re.compile(r"\b(?:\d+|two|three|four|five|six|seven|eight|nine|ten|twelve|twenty)\b")
 _Row = tuple[str, str, Any]
 
 
@@ -88,6 +89,12 @@ def _rows(pairs: pd.DataFrame) -> list[_Row]:
 def _is_close(premise: str, hypothesis: str, label: Any) -> bool:
     stated, claimed = (set(re.findall(r"\b[a-z]{3,4}", text.lower())) for text in (premise, hypothesis))
     return pd.notna(label) and label != ENTAILED and len(claimed - stated - {"the", "are"}) == 1
+
+
+def _shares_a_number(premise: str, hypothesis: str, label: Any) -> bool:
+    if not (isinstance(label, str) and label == ENTAILED and (claimed := _NUMBER.findall(hypothesis))):
+        return False
+    return not set(claimed).isdisjoint(_NUMBER.findall(premise)) and is_readable(premise) and is_readable(hypothesis)
 
 
 def _slim(tree: Any) -> Any:
@@ -103,6 +110,7 @@ def parse_material(
     "Parse the readable sentences of `pairs`, and the rare ones of `spare`."
     rows, spare_rows = _rows(pairs), [] if spare is None else _rows(spare)
     close = [row for row in spare_rows if _is_close(*row)][: len(rows) // 2]
+    close += [row for row in spare_rows if _shares_a_number(*row)][: len(rows) // 4]
     rare = [text for row in spare_rows for text in row[:2] if _RARE.search(text) and is_readable(text)][: len(rows)]
     # A premise may be a passage, whose sentences can still serve one by one.
     given = (

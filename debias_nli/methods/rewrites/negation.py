@@ -5,10 +5,14 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/source/methods/rewrites/10_negation.ipynb #c9ae2116
+# %% ../../../nbs/source/methods/rewrites/10_negation.ipynb #79b649e7
 import random
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
 
-from .grammar import Clause, Phrase
+from .grammar import Clause, Phrase, conjugate
+from .lexicon import HUMANS, rivals, wider
 from debias_nli.methods.rewrites.material import (
     CONTRADICTED,
     ENTAILED,
@@ -18,18 +22,24 @@ from debias_nli.methods.rewrites.material import (
     Pair,
     Rewritten,
 )
-from .words import Edit, content, sentence
+from .words import Edit, beside, content, deleted, dependents, form, sentence
 
-# %% ../../../nbs/source/methods/rewrites/10_negation.ipynb #8f980f16
+# %% ../../../nbs/source/methods/rewrites/10_negation.ipynb #dc589b7e
+_DENIALS = ["It is not the case that", "It is untrue that"]
+
+
 def denial(clause: Clause, rng: random.Random, edit: Edit | None = None) -> str:
     "`clause`, denied in one of several ways."
     if rng.random() < 0.08:
-        opening = rng.choice(["It is not the case that", "It is untrue that"])
-        return sentence(opening, clause.words(clause.subject.definite(), edit=edit))
+        return sentence(rng.choice(_DENIALS), clause.words(clause.subject.definite(), edit=edit))
     return clause.say(negation=rng.choice(["not", "not", "n't"]), edit=edit)
 
-# %% ../../../nbs/source/methods/rewrites/10_negation.ipynb #755f742e
+# %% ../../../nbs/source/methods/rewrites/10_negation.ipynb #51f049fb
 _OPPOSITE = {ENTAILED: CONTRADICTED, NEUTRAL: NEUTRAL, CONTRADICTED: ENTAILED}
+
+
+def _described(tokens: Iterable[Any]) -> set[tuple[str, str]]:
+    return {(token.lower_, token.head.lower_) for token in tokens if token.dep_ == "amod"}
 
 
 def negated_hypothesis(pair: Pair, material: Material) -> Rewritten:
@@ -42,11 +52,18 @@ def negated_hypothesis(pair: Pair, material: Material) -> Rewritten:
     nouns = {token.lower_ for token in subject if token.pos_ in ("NOUN", "PROPN", "ADJ", "NUM")}
     # "Sits on a bench for fun" may be false of someone who does sit on a bench, and its denial reads badly.
     is_short = len(content(clause.tail) | content([clause.verb])) <= (4 if pair.label == ENTAILED else 3)
-    if nouns and nouns <= said and is_short:
+    # A label that rests on a guess, as in "is about to" or with a new verb, does not survive the denial.
+    is_firm = clause.is_factual and not any(token.tag_ == "TO" for token in clause.tail)
+    done = content(token for token in premise if beside(token, -1).lower_ != "to")
+    is_firm &= pair.label != ENTAILED or clause.verb.lemma_ in {"be", "wear", *done}
+    is_firm &= (
+        pair.label != CONTRADICTED or clause.subject.acts or not done.isdisjoint(content([clause.verb, *clause.tail]))
+    )
+    if nouns and nouns <= said and _described(subject) <= _described(premise) and is_short and is_firm:
         hypothesis = clause.say() if clause.was_negated else denial(clause, material.rng)
         yield sentence(premise.text), hypothesis, _OPPOSITE[pair.label]
 
-# %% ../../../nbs/source/methods/rewrites/10_negation.ipynb #f0c20131
+# %% ../../../nbs/source/methods/rewrites/10_negation.ipynb #f290aeeb
 def negated_premise(clause: Clause, material: Material) -> Rewritten:
     "A clause against its own denial, and against a denial of something else."
     rng, subject = material.rng, clause.subject.definite()
@@ -54,14 +71,22 @@ def negated_premise(clause: Clause, material: Material) -> Rewritten:
     premise, hypothesis = rng.sample([affirmed, denied], 2)
     yield premise, hypothesis, CONTRADICTED
     if rng.random() < 0.3:
-        yield sentence("It is not the case that", clause.words(negation="not")), affirmed, ENTAILED
+        twice = sentence(rng.choice(_DENIALS), clause.words(negation=rng.choice(["not", "n't"])))
+        for other_side, label in ((affirmed, ENTAILED), (clause.say(negation="not"), CONTRADICTED)):
+            yield (twice, other_side, label) if rng.random() < 0.7 else (other_side, twice, label)
+        return
+    yield denied, denial(clause, rng), ENTAILED
     if not subject.is_human:
         return
     other = material.other_clause(clause.verb.doc, lambda each: _could_be_said_of(each, clause, subject))
     if other:
         both = sentence(subject, clause.predicate(subject), "but", other.predicate(subject, "not"))
-        if rng.random() < 0.5:
+        if (draw := rng.random()) < 0.3:
             both = sentence(subject, other.predicate(subject, "not"), "but", clause.predicate(subject))
+        elif draw < 0.5 and not (subject.after or subject.is_name):
+            both = clause.say(replace(subject, after=f"who {other.predicate(subject, 'not')}"))
+        elif draw < 0.7 and not subject.after:
+            both = other.say(replace(subject, after=f"who {clause.predicate(subject)}"), "not")
         yield both, rng.choice([affirmed, other.say(subject, "n't")]), ENTAILED
         yield both, rng.choice([denied, other.say(subject)]), CONTRADICTED
         yield other.say(subject, "not"), rng.choice([affirmed, denied]), NEUTRAL
@@ -70,6 +95,66 @@ def negated_premise(clause: Clause, material: Material) -> Rewritten:
 def _could_be_said_of(other: Clause, clause: Clause, subject: Phrase) -> bool:
     alike = other.subject.is_human and other.subject.plural == subject.plural and other.past == clause.past
     return alike and other.is_portable and other.verb.lemma_ != "be"
+
+# %% ../../../nbs/source/methods/rewrites/10_negation.ipynb #b734f8dd
+def _asked_both_ways(is_true: bool | None, rng: random.Random) -> list[tuple[str, str]]:
+    "No negation and one, each with its label, for a claim that is true, false or left open."
+    labels = {True: (ENTAILED, CONTRADICTED), False: (CONTRADICTED, ENTAILED), None: (NEUTRAL, NEUTRAL)}[is_true]
+    return list(zip(("", rng.choice(["not", "n't"])), labels, strict=True))
+
+
+def one_or_both(clause: Clause, material: Material) -> Rewritten:
+    "A predicate that is denied of one person, of two, or of everybody."
+    rng, is_fit = material.rng, clause.subject.is_human and clause.is_portable and clause.is_action
+    if not is_fit or not (someone := material.other_person(clause.verb.doc)):
+        return
+    first, second = rng.sample([replace(clause.subject, after="").definite(), someone.definite()], 2)
+    echo = conjugate(clause.finite if clause.has_auxiliary else "do", second, clause.past)
+    nobody = Phrase("", rng.choice(["nobody", "no one"]), "", is_name=True)
+    premise, truths = rng.choice(
+        [
+            (sentence(clause.words(first), f", but {second} {echo} not"), (True, False)),
+            (sentence(clause.words(first, "not"), f", but {second} {echo}"), (False, True)),
+            (sentence(clause.words(first, "not"), ", but", clause.words(second)), (False, True)),
+            (sentence(f"{first}, and not {second},", clause.predicate(first)), (True, False)),
+            (sentence(f"neither {first} nor", clause.words(second)), (False, False)),
+            (sentence(clause.words(first, "not"), f", and nor {echo} {second}"), (False, False)),
+            (clause.say(nobody), (False, False)),
+            (clause.say(first, "not"), (False, None)),
+        ]
+    )
+    person, is_true = rng.choice(list(zip((first, second), truths, strict=True)))
+    for negation, label in _asked_both_ways(is_true, rng):
+        yield premise, clause.say(person, negation), label
+
+# %% ../../../nbs/source/methods/rewrites/10_negation.ipynb #d80a0f00
+def this_not_that(clause: Clause, material: Material) -> Rewritten:
+    "A clause that has one object and denies another, against a claim about either."
+    rng, subject = material.rng, clause.subject.definite()
+    for noun in dependents(clause.verb, "dobj"):
+        words = [token.lower_ for token in noun.subtree]
+        is_bare = (
+            words[:-1] in (["a"], ["an"]) and noun == clause.tail[-1] and clause.is_action and noun.lemma_ not in HUMANS
+        )
+        if is_bare and wider(noun.lemma_) and (others := rivals(noun.lemma_, "NOUN")) and clause.verb.lemma_ != "take":
+            this, that = rng.sample([noun.lemma_, rng.choice(others)], 2)
+
+            def say(thing: str, negation: str = "", noun: Any = noun) -> str:
+                return clause.say(subject, negation, {**deleted(noun), noun.i: thing})
+
+            premise, has_this = rng.choice(
+                [
+                    (say(f"a {this}, not a {that}"), True),
+                    (say(f"a {that} but a {this}", "not"), True),
+                    (say(f"neither a {this} nor a {that}"), False),
+                    (say(f"a {that} or a {this}", "not"), False),
+                    (say(f"no {form(that, 'NNS')}"), None),
+                    (say(f"a {that}", "not"), None),
+                ]
+            )
+            thing, is_true = rng.choice([(this, has_this), (that, False)])
+            for negation, label in _asked_both_ways(is_true, rng):
+                yield premise, say(f"a {thing}", negation), label
 
 # %% ../../../nbs/source/methods/rewrites/10_negation.ipynb #cd0356b3
 def denied_evidence(pair: Pair, material: Material) -> Rewritten:

@@ -33,7 +33,7 @@ class _Act:
             return sentence(target, self.passive(target), doer, rest)
         return sentence(doer, self.active(doer), target, rest)
 
-# %% ../../../nbs/source/methods/rewrites/12_roles.ipynb #7cf90a7a
+# %% ../../../nbs/source/methods/rewrites/12_roles.ipynb #9b16c114
 _MUTUAL = set(
     listed("""
     meet marry hug kiss embrace fight date face join race wrestle play battle box pass touch tackle
@@ -53,7 +53,9 @@ def exchanged(clause: Clause, material: Material) -> Rewritten:
         return
     act, end = _Act(verb.lemma_, clause.past, clause.is_progressive), text_of(rest)
     reversible = (doer.acts and target.acts) or (doer.is_name and target.is_name)
-    if reversible and doer.lemma != target.lemma and verb.lemma_ not in _MUTUAL and not target.after:
+    # "Is pushed by a nurse in a cart" puts the nurse in the cart.
+    is_clear = not target.after and not end.startswith(("in ", "on ", "with "))
+    if reversible and doer.lemma != target.lemma and verb.lemma_ not in _MUTUAL and is_clear:
         passive = rng.random() < 0.3
         premise = act.say(doer, target, passive, end)
         yield premise, act.say(doer, target, not passive, end), ENTAILED
