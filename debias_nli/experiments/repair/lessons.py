@@ -12,6 +12,7 @@ from functools import partial
 
 import numpy as np
 import pandas as pd
+from scipy import special
 
 from ...data.labels import TWO_WAY, label_ids, label_set
 from .data import Source
@@ -78,3 +79,10 @@ class Lessons:
     rewrites: pd.DataFrame  # From `make_rewrites`
     anchors: pd.DataFrame
     anchored_to: np.ndarray  # log q, for each anchor
+    answers: np.ndarray  # The untouched model's probabilities, for each anchor
+
+    def draw_anchors(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        "The positions of `count` anchors, in a random order. Each comes as near to its due as whole numbers allow."
+        own = special.softmax(np.log(np.maximum(self.answers, 1e-12)) / 2, axis=1)
+        due = np.cumsum(np.abs(special.softmax(self.anchored_to / 2, axis=1) - own).sum(axis=1) + 0.02)
+        return rng.permutation(np.searchsorted(due, (np.arange(count) + rng.random()) / count * due[-1]))

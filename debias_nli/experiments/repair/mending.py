@@ -78,7 +78,7 @@ class _Batches(DataLoader):
         super().__init__(range(steps), bs=None, device=next(predictor.model.parameters()).device)
         rng, rewrites, self.steps = np.random.default_rng(seed), lessons.rewrites, range(steps)
         self.rewritten = _order(rewrites["group"].to_numpy(), (steps, size * 5 // 8), rng)
-        self.real = _order(np.arange(len(lessons.anchors)), (steps, size - size * 5 // 8), rng)
+        self.real = lessons.draw_anchors(steps * (size - size * 5 // 8), rng).reshape(steps, -1)
         self.tokenized = for_training(predictor).tokenizer(pd.concat([rewrites, lessons.anchors], ignore_index=True))
         self.possible = possible_labels(rewrites["label"], predictor.labels)
         self.anchored_to = torch.tensor(lessons.anchored_to, dtype=torch.float32)

@@ -11,12 +11,11 @@ import random
 import re
 from typing import Any
 
-from .quantities import Quantity, Spelling, claims_about, resized, stated_as
-
 from .generality import can_be_counted
 from .grammar import Clause, is_plain
 from .lexicon import ACTORS, listed
 from .material import CONTRADICTED, ENTAILED, NEUTRAL, Material, Pair, Parsed, Rewritten
+from .quantities import Quantity, Spelling, claims_about, resized, stated_as
 from .words import beside, dependents, number_name, sentence, text_of
 
 # %% ../../../nbs/source/methods/rewrites/14_numbers.ipynb #7f39496d

@@ -11,12 +11,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from .quantities import Spelling, claims_about
-
 from .generality import can_be_counted, can_lose_its_place, is_free_noun
 from .grammar import Clause, Phrase, read_phrase
 from .lexicon import KINDS, PEOPLE, wider
 from .material import CONTRADICTED, ENTAILED, NEUTRAL, Material, Rewritten
+from .quantities import Spelling, claims_about
 from .words import deleted, dependents, form, sentence
 
 # %% ../../../nbs/source/methods/rewrites/17_tallies.ipynb #8b398914
