@@ -40,9 +40,29 @@ def enough_room(model: object, device: torch.device) -> Iterator[None]:
 PRECISIONS = ("auto", "fp32", "bf16", "fp16")
 
 
-def pick_precision(precision: str, device: torch.device) -> str:
+def pick_precision(precision: str, device: torch.device, lstm: bool = False) -> str:
     "The number format to train in. `fp16` is for CUDA, and means `auto` elsewhere."
+    precision = "auto" if precision == "fast" else precision  # A repair's, which differs only when predicting
+    if device.type == "cuda" and precision == "auto":
+        return "fp16" if lstm or torch.cuda.get_device_capability(device)[0] < 8 else "bf16"
     if device.type == "cuda":
-        return "fp16" if precision == "auto" else precision
+        return precision
     native = "bf16" if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else "fp32"
     return native if precision in ("auto", "fp16") else precision
+
+# %% ../nbs/source/basics/07_devices.ipynb #bc9cc09a
+@contextmanager
+def plain_kernels(device: torch.device) -> Iterator[None]:
+    "On CUDA, keep float32 whole and do without cuDNN's attention, for a block."
+    if device.type != "cuda":
+        yield
+        return
+    rnn, cuda = torch.backends.cudnn.rnn, torch.backends.cuda
+    precision, attention = rnn.fp32_precision, cuda.cudnn_sdp_enabled()
+    rnn.fp32_precision = "ieee"
+    cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        rnn.fp32_precision = precision
+        cuda.enable_cudnn_sdp(attention)

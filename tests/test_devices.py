@@ -1,5 +1,7 @@
 """What can be checked of the GPU path without a GPU, and the same on one when there is one."""
 
+import pickle
+import shutil
 from contextlib import ExitStack
 from functools import partial
 
@@ -13,10 +15,13 @@ from torch.utils._pytree import tree_leaves
 
 from debias_nli import InputError, load_predictor, nli_dataloaders, out_of_fold
 from debias_nli.data.batches import PairLoader
-from debias_nli.devices import pick_device
+from debias_nli.devices import pick_device, pick_precision
+from debias_nli.experiments.training import team
 from debias_nli.experiments.training.config import make_config
 from debias_nli.experiments.training.epochs import History, Resume
 from debias_nli.experiments.training.fitting import make_learner
+from debias_nli.methods import other_premises
+from debias_nli.methods.erase import EraseLayer
 from debias_nli.methods.expert_loss import ExpertLoss
 from debias_nli.methods.registry import make_methods
 from debias_nli.methods.steps import Float16
@@ -220,3 +225,55 @@ def test_running_out_of_gpu_memory(small_corpus, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.nn.Module, "to", lambda module, device: fill(module, [[0]]))
     with pytest.raises(InputError, match="too little free memory"):
         load_predictor(tmp_path / "model")
+
+
+@pytest.mark.parametrize(
+    ("family", "method"),
+    [("cross-encoder", "recommended"), ("bilstm", "recommended"), ("bilstm", "closed-form"), ("bilstm", "erase-layer")],
+)
+def test_nor_does_a_step_of_the_other_methods(small_corpus, tiny_electra, family, method, monkeypatch):
+    # Before its steps, erase-layer reads values, which meta tensors do not have.
+    monkeypatch.setattr(EraseLayer, "_plain_encodings", lambda self, pairs: torch.randn(len(pairs), 8))
+    monkeypatch.setattr(EraseLayer, "before_fit", lambda self: None)
+    monkeypatch.setattr(EraseLayer, "after_create", lambda self: None)
+    learn = learner(small_corpus, family, method, tiny_electra, "meta", **{"dim": 8} if family == "bilstm" else {})
+    learn.opt_func = partial(OptimWrapper, opt=torch.optim.AdamW)
+    tokenised, tokenise = [], type(learn.dls.tokenizer).__call__
+    monkeypatch.setattr(type(learn.dls.tokenizer), "__call__", lambda *given: tokenised.append(1) or tokenise(*given))
+    WatchSecondStep(NoTransfers()).fit(learn)
+    assert len(tokenised) == (family == "cross-encoder")
+
+
+def test_pairs_made_ahead_are_those_made_at_each_step(small_corpus, tiny_electra):
+    data = nli_dataloaders(small_corpus, model=str(tiny_electra), device="cpu").train_ds
+    batches = torch.randperm(len(data))[:19].split(9)
+    ahead = other_premises._made_ahead(data, batches, torch.device("cpu"))
+    for number, rows in enumerate(batches):
+        texts = other_premises._made_texts(data.pairs, rows, len(rows) // 2)
+        torch.testing.assert_close(ahead(number), data.tokenizer(texts).batch(texts.index.to_numpy()))
+
+
+@pytest.mark.parametrize(("capability", "expected"), [((7, 5), "fp16"), ((8, 0), "bf16"), ((9, 0), "bf16")])
+def test_a_transformer_gets_bfloat16_where_the_card_has_it(monkeypatch, capability, expected):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    assert pick_precision("auto", torch.device("cuda")) == expected
+    assert pick_precision("auto", torch.device("cuda"), lstm=True) == "fp16"
+
+
+@pytest.mark.parametrize("family", ["cross-encoder", "bi-encoder"])
+def test_the_first_deberta_trains_in_half_precision(small_corpus, tiny_electra, tmp_path, family):
+    from transformers import AutoConfig, AutoModel
+
+    folder, sizes = shutil.copytree(tiny_electra, tmp_path / "model"), {"hidden_size": 16, "intermediate_size": 16}
+    sizes |= {"vocab_size": AutoConfig.from_pretrained(folder).vocab_size, "pooler_hidden_size": 16}
+    config = AutoConfig.for_model("deberta", num_hidden_layers=1, num_attention_heads=2, **sizes)
+    AutoModel.from_config(config).save_pretrained(folder)
+    half = gradients(learner(small_corpus, family, "baseline", folder, precision="bf16"))
+    assert half.isfinite().all() and half.any()
+
+
+def test_what_the_leader_sends_lands_on_each_followers_own_device(small_corpus):
+    expert = learner(small_corpus, "bilstm", "baseline", None).to_predictor()
+    sent = pickle.loads(pickle.dumps(team._Parcel([expert], torch.device("cpu"))))
+    assert all(weight.is_meta for weight in sent.opened_on(torch.device("meta"))[0].model.parameters())
+    assert (sent.opened_on(torch.device("cpu"))[0](small_corpus["test"]) == expert(small_corpus["test"])).all()

@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--export-pairs", metavar="FILE", help="write the pairs for a model elsewhere to answer; needs no MODEL")
     add("--out", metavar="DIR", help="write report.html and CSV tables here")
     add_output_options(parser)
-    add_model_options(parser, files=True)
+    add_model_options(parser, files=True, precision=True)
     add_read_options(parser)
 
 # %% ../../nbs/source/commands/40_check.ipynb #b96600ae

@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--three-way", action="store_true", help="on two-class data, accept only neutral for not entailed")
     add("--no-download", action="store_true", help="treat a corpus that is not on disk as missing")
     add_output_options(parser)
-    add_model_options(parser, files=True)
+    add_model_options(parser, files=True, precision=True)
     add_read_options(parser)
 
 

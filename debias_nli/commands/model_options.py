@@ -17,6 +17,7 @@ from ..messages import InputError, check_choice
 def add_model_options(
     parser: argparse.ArgumentParser,
     files: bool = False,  # Also add `--prediction-column`
+    precision: bool = False,  # Also add `--precision`
 ) -> None:
     "Add `--labels`, `--device`, `--trust-remote-code` and `--allow-pickle`."
     group = parser.add_argument_group("loading the model")
@@ -29,6 +30,13 @@ def add_model_options(
     )
     if files:
         group.add_argument("--prediction-column", metavar="COLUMN", help="the answers' column in a file of predictions")
+    if precision:
+        group.add_argument(
+            "--precision",
+            dest="predict_in",
+            choices=("exact", "fast", "fp32", "bf16", "fp16", "int8"),
+            help="fast is int8 on an x86 CPU and half precision on CUDA, and may change a few answers (default: exact)",
+        )
     group.add_argument("--device", help="auto, cpu, cuda, cuda:1 or mps")
     group.add_argument("--trust-remote-code", action="store_true", help="run code that comes with a checkpoint")
     group.add_argument("--allow-pickle", action="store_true", help="load weights that are not in safetensors format")
@@ -48,12 +56,13 @@ def load_models(names: list[str], arguments: argparse.Namespace) -> dict[str, An
     if len(set(names)) < len(names):
         raise InputError("The same MODEL is named twice.")
     options = {name: getattr(arguments, name) for name in ("labels", "device", "trust_remote_code", "allow_pickle")}
+    options["precision"] = getattr(arguments, "predict_in", None)
     for_tables = answer_options(read_options(arguments)) if hasattr(arguments, "read_label") else {}
     for_tables["column"] = getattr(arguments, "prediction_column", None)
     predictors: dict[str, Any] = as_predictors({name: name for name in names}, **options, **for_tables)
     for predictor in predictors.values():  # The command that a verdict ends with needs them too
         own = for_tables if isinstance(predictor, AnswerTable) else {}
-        predictor.flags = as_flags(options | own | {"device": None})
+        predictor.flags = as_flags(options | own | {"device": None, "precision": None})
     return predictors
 
 # %% ../../nbs/source/commands/02_model_options.ipynb #78c38112

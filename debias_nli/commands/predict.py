@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--out", metavar="FILE", help="write to this file, in its extension's format, and print nothing"
     )
-    add_model_options(parser)
+    add_model_options(parser, precision=True)
     add_read_options(parser)
 
 

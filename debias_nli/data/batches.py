@@ -21,7 +21,7 @@ from .checkpoints import Checkpoint, longest_input
 from .labels import label_ids, label_set
 from .splits import load_data
 from .token_cache import cached_tokens
-from .tokens import DeviceSequences, PairTokenizer, Tokenized
+from .tokens import PairTokenizer, Tokenized, cutter_on
 from .transformer_tokenizer import TransformerTokenizer
 from .word_tokenizer import DEFAULT_VECTORS, word_tokenizer
 from ..devices import pick_device
@@ -69,15 +69,8 @@ class PairDataset:
 
     def batches_on(self, device: torch.device) -> Callable[[np.ndarray, torch.Tensor], tuple[torch.Tensor, ...]]:
         "Copy the tokens to `device`, and return a `batch` that cuts them there. It takes the rows on both sides."
-        tokenized, targets = self.tokenized, [] if self.targets is None else [self.targets.to(device)]
-        copies = [DeviceSequences(part, device) for part in tokenized.inputs]
-
-        def batch(rows: np.ndarray, device_rows: torch.Tensor) -> tuple[torch.Tensor, ...]:
-            widths = [int(part.lengths[rows].max()) for part in tokenized.inputs]
-            inputs = [copies[side].padded(device_rows, widths[side], tokenized.pad_ids[side]) for side in (0, 1)]
-            return *inputs, *(part[device_rows] for part in targets)
-
-        return batch
+        cut, targets = cutter_on(self.tokenized, device), [] if self.targets is None else [self.targets.to(device)]
+        return lambda rows, device_rows: (*cut(rows, device_rows), *(part[device_rows] for part in targets))
 
     def __getitem__(self, row: int) -> tuple[torch.Tensor, ...]:
         return tuple(part[0] for part in self.batch(np.array([row])))
@@ -87,6 +80,7 @@ class PairLoader(DataLoader):
     "A fastai `DataLoader` that cuts whole batches out of a `PairDataset`."
 
     n_inp = 2
+    order: np.ndarray | None = None  # The rows of the pass that is under way, if this process cuts the batches
 
     def __init__(
         self,
@@ -116,6 +110,7 @@ class PairLoader(DataLoader):
 
     def create_batches(self, samples: Iterable[int]) -> Iterator[tuple[torch.Tensor, ...]]:
         order = np.fromiter(samples, np.int64)
+        self.order = order
         own_batches = getattr(self.dataset.batch, "__func__", None) is not PairDataset.batch  # As augmentation has
         by_host = own_batches or self.fake_l.num_workers or self.pin_memory
         device_order = torch.from_numpy(order).to("cpu" if by_host else self.device or "cpu")

@@ -14,6 +14,7 @@ from dataclasses import replace
 from xml.etree import ElementTree
 
 import pandas as pd
+from .text import TEXT
 
 from .arrow_files import ARROW_MARKS, read_arrow
 from .delimited import read_delimited
@@ -71,7 +72,7 @@ def _read_infersent(files: dict[str, DataFile], options: ReadOptions) -> Table:
         counts = ", ".join(f"{files[part]} has {len(lines):,}" for part, lines in columns.items())
         raise InputError(f"These files should have the same number of lines, but {counts}.")
     frame = pd.DataFrame(
-        {part: lines[:rows] for part, lines in columns.items()}, pd.RangeIndex(1, rows + 1), dtype="str"
+        {part: lines[:rows] for part, lines in columns.items()}, pd.RangeIndex(1, rows + 1), dtype=TEXT
     )
     return Table(str(files["s1"]), frame, layout={"kind": "infersent", "files": files})
 

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+from .text import TEXT
 
 from .names import ReadOptions, candidate_columns, is_header, label_name, split_name
 from .sources import MAX_DOCUMENT, MAX_LINE, MAX_NESTING, DataFile, open_text
@@ -26,7 +27,7 @@ from ..messages import InputError, check_choice, log
 # %% ../../nbs/source/data/06_json.ipynb #a488ce99
 def _column(values: list[Any]) -> Any:
     if set(map(type, values)) <= {str, type(None)}:
-        return pd.array(pa.array(values, pa.large_string()), dtype="str")
+        return pd.array(pa.array(values, pa.large_string()), dtype=TEXT)
     return np.fromiter(values, dtype=object)
 
 

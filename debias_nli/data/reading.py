@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from .text import TEXT, as_text
 
 from .formats import data_files
 from .labels import THREE_WAY
@@ -251,7 +252,7 @@ def _labels(table: Table, at: int, wanted: np.ndarray, options: ReadOptions) -> 
         assumed = {number: name for number, name in sorted(stated.items()) if name}
         log.info(f"{table.title}: the labels are numbers, and their meaning was taken from {spelt_in!r}.")
     _check_classes(table, codes, values, names)
-    return pd.Series(pd.array(names, dtype="str").take(codes), index=table.frame.index), assumed
+    return pd.Series(pd.array(names, dtype=TEXT).take(codes), index=table.frame.index), assumed
 
 
 def _check_classes(table: Table, codes: np.ndarray, values: list[str], names: list[Any]) -> None:
@@ -291,7 +292,7 @@ def _sentences(table: Table, at: int, role: str) -> pd.Series:
         return json.dumps(cell) if isinstance(cell, bool) else cell.decode() if isinstance(cell, bytes) else str(cell)
 
     try:
-        return column.map(text, na_action="ignore").astype("str")
+        return as_text(column.map(text, na_action="ignore"))
     except UnicodeError:
         raise InputError(f"{table.title}: a {role} is not valid Unicode text.") from None
 
@@ -336,7 +337,7 @@ def pairs_from_table(table: Table, options: ReadOptions, labelled: bool = True) 
             raise refusal(f"{table.title} has no labelled pairs ({_counted(dropped, places) or 'it is empty'}).")
     elif "label" in columns and (given := parse_label_map(options.label_map)):
         codes, values = _distinct(pairs["label"])
-        pairs["label"] = pd.array([given.get(label_key(value), value) for value in values], dtype="str").take(codes)
+        pairs["label"] = pd.array([given.get(label_key(value), value) for value in values], dtype=TEXT).take(codes)
     if (blank := keep & absent.any(axis=1)).any():
         rows = f"{blank.sum():,} of the rows, first at {table.where(blank)}"
         log.warning(f"{table.title}: a missing sentence was left empty in {rows}.")

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+from .text import TEXT
 
 from debias_nli.data.names import (
     NO_LABEL,
@@ -212,7 +213,7 @@ def _text_frame(rows: Iterator[tuple[int, list[Any]]], width: int) -> pd.DataFra
             break
         for at, piece in enumerate(pieces):
             piece.append(pa.array(block[at::width], pa.large_string()))
-    columns = [pd.array(pa.chunked_array(piece, pa.large_string()), dtype="str") for piece in pieces]
+    columns = [pd.array(pa.chunked_array(piece, pa.large_string()), dtype=TEXT) for piece in pieces]
     return pd.DataFrame(dict(enumerate(columns)), index=np.asarray(numbers), copy=False)
 
 

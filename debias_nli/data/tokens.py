@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['Sequences', 'DeviceSequences', 'Tokenized', 'PairTokenizer', 'distinct_sentences', 'count_empty']
 
-# %% ../../nbs/source/data/21_tokens.ipynb #a3b5e21e
+# %% ../../nbs/source/data/21_tokens.ipynb #aa45e525
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, Self
@@ -102,6 +102,17 @@ class PairTokenizer(Protocol):
     def decode(self, first: torch.Tensor, second: torch.Tensor) -> dict[str, str]: ...
 
     def save(self, folder: Path) -> dict[str, Any]: ...
+
+# %% ../../nbs/source/data/21_tokens.ipynb #dfb7bc0d
+def cutter_on(tokenized: Tokenized, device: torch.device) -> Callable[[np.ndarray, torch.Tensor], list[torch.Tensor]]:
+    "Copy the tokens to `device`, and return a `batch` that cuts them there. It takes the rows on both sides."
+    copies = [DeviceSequences(part, device) for part in tokenized.inputs]
+
+    def batch(rows: np.ndarray, device_rows: torch.Tensor) -> list[torch.Tensor]:
+        widths = [int(part.lengths[rows].max()) for part in tokenized.inputs]
+        return [copies[side].padded(device_rows, widths[side], tokenized.pad_ids[side]) for side in (0, 1)]
+
+    return batch
 
 # %% ../../nbs/source/data/21_tokens.ipynb #081a72f6
 def distinct_sentences(

@@ -9,6 +9,7 @@ __all__ = []
 from typing import Any
 
 import pandas as pd
+from .text import as_text
 
 from .corpora import CORPUS_NAMES
 from .reading import read_pairs
@@ -16,7 +17,7 @@ from .splits import load_data, load_splits, split_by_column
 
 # %% ../../nbs/source/data/17_unlabelled.ipynb #f19762d7
 def _has_labels(pairs: pd.DataFrame) -> bool:
-    return "label" in pairs and not pairs["label"].astype("str").fillna("").str.strip().isin(["", "-", "-1"]).all()
+    return "label" in pairs and not as_text(pairs["label"]).fillna("").str.strip().isin(["", "-", "-1"]).all()
 
 
 def splits_with_any_labels(data: Any, **read_options: Any) -> dict[str, pd.DataFrame]:

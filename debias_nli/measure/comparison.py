@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from ..data.text import as_text
 from matplotlib.figure import Figure
 
 from .advice import Measured
@@ -29,7 +30,7 @@ from ..reporting.words import counted, listed, p_clause, percent
 def _subsets(pairs: pd.DataFrame, hard: np.ndarray | None, slices: Mapping[Any, np.ndarray]) -> dict[str, np.ndarray]:
     subsets = {"all": np.arange(len(pairs))} | ({"hard": np.flatnonzero(hard)} if hard is not None else {})
     if "heuristic" in pairs:
-        subsets |= slices_of(pairs["heuristic"].astype("str") + ", " + pairs["label"].astype("str"))
+        subsets |= slices_of(as_text(pairs["heuristic"]) + ", " + as_text(pairs["label"]))
     return subsets | {f"{column} = {value}": rows for (column, value), rows in slices.items()}
 
 

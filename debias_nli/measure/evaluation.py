@@ -30,7 +30,7 @@ from ..models.answer_tables import AnswerTable, answer_options
 from ..models.experts import fit_expert
 from ..models.folders import is_ours
 from ..models.outputs import unanswered
-from ..models.predictors import Predictor, as_predictor, ask, is_transformer
+from ..models.predictors import Predictor, as_predictor, ask, describe_predictor, is_transformer
 from ..progress import on_one_bar
 from ..provenance import provenance
 from ..reporting.words import typed
@@ -293,7 +293,7 @@ def evaluate(
     for name, predictor in predictors.items():
         own = {dataset: scoring.evaluations[name] for dataset, scoring in sets.items()}
         results[name] = own[""] if one_set else _on_transfer(own, predictor, by)
-        described = {"labels": predictor.labels, **(getattr(predictor, "metadata", None) or {})}
+        described = {"labels": predictor.labels, **describe_predictor(predictor)}
         results[name].record |= {"model": described, "three_way": three_way, **provenance()}
     result, *others = results.values()
     if others:

@@ -16,13 +16,13 @@ from ..messages import InputError
 from .adversarial import hypothesis_encoder
 from .method import Dial, Method
 from .options import option
-from ..models.eraser import covariances, moments
+from ..models.eraser import covariances, moments, solve_with_ridge
 
 # %% ../../nbs/source/methods/21_closed_form.ipynb #09d762e3
 def best_linear(moments: torch.Tensor, classes: int, ridge: float = 1e-2) -> torch.Tensor:
     "The `(dim, classes)` weights of the ridge regression of the label on standardised features."
     _, spread, with_label = covariances(moments, classes)
-    return torch.linalg.solve(spread + (ridge * spread.diagonal() + 1e-10).diag(), with_label)
+    return solve_with_ridge(spread, with_label, ridge * spread.diagonal() + 1e-10)
 
 # %% ../../nbs/source/methods/21_closed_form.ipynb #e5ec21c6
 def correlation_penalty(scores: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:

@@ -136,7 +136,8 @@ class EraseLayer(Method):
     def before_train(self) -> None:
         pairs, labels = self.dls.train_ds.pairs, self.dls.labels
         sample = pairs.sample(min(4096, len(pairs)), random_state=0)
-        self.moments = moments(self._plain_encodings(sample), torch.from_numpy(label_ids(sample, labels)), len(labels))
+        encodings = self._plain_encodings(sample).to(next(self.model.parameters()).device)
+        self.moments = moments(encodings, torch.from_numpy(label_ids(sample, labels)), len(labels))
         self.exact = False
 
     def before_batch(self) -> None:

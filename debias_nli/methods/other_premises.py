@@ -5,15 +5,17 @@
 # %% auto #0
 __all__ = ['partial_losses', 'OtherPremises']
 
-# %% ../../nbs/source/methods/23_other_premises.ipynb #d3ca87c0
+# %% ../../nbs/source/methods/23_other_premises.ipynb #8af48939
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 import torch
 
-from ..data.batches import PairLoader
+from ..data.batches import PairDataset, PairLoader
 from ..data.repeats import sentence_ids
+from ..data.tokens import cutter_on
 from ..messages import InputError
 from .expert_loss import KnowsRows
 from .method import Dial
@@ -51,6 +53,15 @@ def _made_texts(pairs: pd.DataFrame, rows: torch.Tensor, shift: int) -> pd.DataF
     hypotheses = [*own["hypothesis"].iloc[:half], *own["premise"].iloc[-half:]]
     return pd.DataFrame({"premise": premises, "hypothesis": hypotheses})
 
+# %% ../../nbs/source/methods/23_other_premises.ipynb #0210fa59
+def _made_ahead(
+    data: PairDataset, batches: Sequence[torch.Tensor], device: torch.device
+) -> Callable[[int], Sequence[torch.Tensor]]:
+    "A function from a batch's number to the inputs of its made pairs, which it cuts on `device`."
+    texts = [_made_texts(data.pairs, rows, len(rows) // 2) for rows in batches]
+    cut, ends = cutter_on(data.tokenizer(pd.concat(texts)), device), np.cumsum([0, *map(len, texts)]).tolist()
+    return lambda at: cut(np.arange(ends[at], ends[at + 1]), torch.arange(ends[at], ends[at + 1], device=device))
+
 # %% ../../nbs/source/methods/23_other_premises.ipynb #0dab7533
 @dataclass(eq=False, repr=False)
 class OtherPremises(KnowsRows):
@@ -67,6 +78,7 @@ class OtherPremises(KnowsRows):
         if not isinstance(self.dl, PairLoader):
             raise InputError(f"{self.method_name} needs the loaders of `nli_dataloaders`.")
         super().before_train()
+        self.made: Callable[[int], Sequence[torch.Tensor]] | None = None
         self.premise_ids = torch.as_tensor(sentence_ids(self.dl.dataset.pairs["premise"])).to(self.dls.device)
 
     def before_batch(self) -> None:
@@ -78,9 +90,18 @@ class OtherPremises(KnowsRows):
         if self.tap:
             self.tap.remove()
             return self.model.classify(*_made_encodings(self.tap.output, shift)).chunk(2)
-        texts = _made_texts(self.dl.dataset.pairs, self.rows, shift)
-        inputs = self.dl.dataset.tokenizer(texts).batch(texts.index.to_numpy())
-        return self.model(*(part.to(self.pred.device) for part in inputs)).chunk(2)
+        return self.model(*self._made_inputs(shift)).chunk(2)
+
+    def _made_inputs(self, shift: int) -> Sequence[torch.Tensor]:
+        if self.rows.is_cpu or self.dl.order is None:
+            texts = _made_texts(self.dl.dataset.pairs, self.rows, shift)
+            return [part.to(self.pred.device) for part in self.dl.dataset.tokenizer(texts).batch(np.arange(len(texts)))]
+        if self.made is None:
+            own = getattr(self.learn, "own_share", lambda batch: batch)  # Where several processes share a batch
+            batches = [own(rows) for rows in torch.from_numpy(self.dl.order).split(self.dl.bs)]
+            self.made = _made_ahead(self.dl.dataset, batches, self.pred.device)
+        inputs, self.made = self.made(self.iter), self.made if self.iter + 1 < self.n_iter else None
+        return inputs
 
     def before_backward(self) -> None:  # By now, no other method is listening to the encoder
         shift, labels = len(self.rows) // 2, torch.arange(self.pred.shape[1], device=self.pred.device)

@@ -12,6 +12,7 @@ import torch
 from fastai.callback.core import Callback, event
 from fastai.learner import AvgSmoothLoss, Learner
 
+from ..devices import plain_kernels
 from .method import PlainErrors
 
 # %% ../../nbs/source/methods/14_overheads.ipynb #7db0053e
@@ -53,3 +54,7 @@ class LeanLearner(Learner):
         for callback in sorted(self.cbs.items, key=lambda callback: callback.order):
             if _listens(callback, event_name):
                 callback(event_name)
+
+    def all_batches(self) -> None:
+        with plain_kernels(torch.device(getattr(self.dl, "device", None) or "cpu")):
+            super().all_batches()

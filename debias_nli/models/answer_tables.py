@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from debias_nli.data.text import as_text
 
 from debias_nli.data.formats import DATA_SUFFIXES, data_files, read_table
 from debias_nli.data.labels import THREE_WAY, TWO_WAY
@@ -32,7 +33,7 @@ _SIDES = ["premise", "hypothesis"]
 def _key(cells: pd.Series, name: str) -> pd.Series:
     if name == "premise":  # It may be a list of sentences
         cells = cells.map(lambda cell: " ".join(map(str, cell)) if pd.api.types.is_list_like(cell) else cell)
-    text = cells.astype("str").fillna("").str.normalize("NFC").str.split().str.join(" ").str.lstrip("' ")
+    text = as_text(cells).fillna("").str.normalize("NFC").str.split().str.join(" ").str.lstrip("' ")
     return text if name in _SIDES else text.str.replace(r"^(\d+)\.0+$", r"\1", regex=True)
 
 

@@ -19,8 +19,9 @@ def moments(
     classes: int,
 ) -> torch.Tensor:
     "The mean of `v vᵀ`, for `v = [1, features, one-hot label]`. Those of several batches can be averaged."
-    features = features.detach().cpu().double()
-    rows = torch.cat([features.new_ones(len(features), 1), features, F.one_hot(targets.cpu(), classes)], dim=1)
+    features = (features.cpu() if features.is_mps else features).detach().double()  # MPS has no float64
+    labels = F.one_hot(targets.to(features.device), classes)
+    rows = torch.cat([features.new_ones(len(features), 1), features, labels], dim=1)
     return rows.T @ rows / len(rows)
 
 
@@ -29,6 +30,11 @@ def covariances(moments: torch.Tensor, classes: int) -> tuple[torch.Tensor, torc
     means = moments[0, 1:]
     both = moments[1:, 1:] - means.outer(means)
     return means[:-classes], both[:-classes, :-classes], both[:-classes, -classes:]
+
+# %% ../../nbs/source/models/08_eraser.ipynb #9d8cd645
+def solve_with_ridge(matrix: torch.Tensor, right: torch.Tensor, ridge: torch.Tensor) -> torch.Tensor:
+    "Solve `(matrix + diag(ridge)) x = right`. It makes no check of the result, for which a GPU would have to stop."
+    return torch.linalg.solve_ex(matrix + ridge.expand(len(matrix)).diag(), right).result
 
 # %% ../../nbs/source/models/08_eraser.ipynb #8482e5bd
 class Eraser(nn.Module):
@@ -48,9 +54,9 @@ class Eraser(nn.Module):
         "The eraser for encodings with these `moments`."
         centre, spread, with_label = covariances(moments, classes)
         # An encoding often has units that never vary, which leave the covariance singular.
-        ridge = 1e-9 * spread.diagonal().mean() + 1e-12
-        read = torch.linalg.solve(spread + ridge * torch.eye(len(spread)), with_label)
-        return cls(centre, read, torch.linalg.pinv(with_label.T @ read, rtol=1e-8, hermitian=True) @ with_label.T)
+        read = solve_with_ridge(spread, with_label, 1e-9 * spread.diagonal().mean() + 1e-12)
+        between = with_label.T @ read  # Singular too, since the classes sum to one
+        return cls(centre, read, solve_with_ridge(between, with_label.T, 1e-9 * between.diagonal().mean() + 1e-30))
 
     def forward(self, encodings: torch.Tensor) -> torch.Tensor:
         with torch.autocast(encodings.device.type, enabled=False):  # Rounding would leave some of the label behind

@@ -23,6 +23,7 @@ from .bi_encoder import infersent
 from .experts import ExpertEnsemble, LinearExpert
 from .folders import is_ours, read_config
 from .neural_predictor import NeuralPredictor
+from .predictors import in_precision
 from .transformers import CrossEncoder, TwoWayCrossEncoder, transformer_bi_encoder
 
 # %% ../../nbs/source/models/16_loading.ipynb #dc341981
@@ -75,6 +76,7 @@ def load_predictor(
     device: str | torch.device | None = None,  # By default, the `device` setting
     trust_remote_code: bool = False,  # Run code that comes with the checkpoint
     allow_pickle: bool = False,  # Load weights that are not in safetensors format
+    precision: str = "exact",  # Or `fast`, which may change a few answers; or `bf16`, `fp16` or `int8`
 ) -> Any:
     "Load a model as a predictor: pairs in, probabilities out, with the columns named by `.labels`."
     folder, device = Path(model).expanduser(), pick_device(device)
@@ -88,7 +90,7 @@ def load_predictor(
             raise InputError(f"{folder} records its own labels, so --labels does not apply to it.")
         try:
             with torch.random.fork_rng(devices=[]), enough_room(model, device):
-                return _load_ours(folder, device, trust_remote_code)
+                return in_precision(_load_ours(folder, device, trust_remote_code), precision)
         except (OSError, KeyError, RuntimeError, SafetensorError) as error:
             raise InputError(f"The model in {folder} is damaged or incomplete: {str(error).splitlines()[0]}") from None
     from debias_nli.models.hub import hub_predictor
@@ -98,4 +100,4 @@ def load_predictor(
     )
     with enough_room(model, device):
         predictor.model.to(device)
-    return predictor
+    return predictor.with_precision(precision)

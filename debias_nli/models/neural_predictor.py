@@ -19,8 +19,10 @@ from torch import nn
 
 from ..data.token_cache import cached_tokens
 from ..data.tokens import Tokenized
+from ..devices import plain_kernels
 from ..messages import InputError, log
 from .folders import can_save, new_folder, seal, withhold_weights
+from .number_formats import computing_in, prediction_precision
 from .subtraction import subtract_bias
 
 # %% ../../nbs/source/models/14_neural_predictor.ipynb #9011855f
@@ -59,9 +61,11 @@ def _in_parts(function: Callable[..., torch.Tensor], inputs: list[torch.Tensor],
     return torch.cat([_in_parts(function, list(half), device) for half in halves])
 
 
-def _apply(model: nn.Module, function: Callable[..., torch.Tensor], tokenized: Tokenized) -> torch.Tensor:
+def _apply(
+    model: nn.Module, function: Callable[..., torch.Tensor], tokenized: Tokenized, precision: str = "fp32"
+) -> torch.Tensor:
     device, outputs = next(model.parameters()).device, torch.empty(0, 0)
-    with frozen(model):
+    with frozen(model), plain_kernels(device), computing_in(precision, device):
         for rows in _batches(tokenized):
             found = _in_parts(function, list(tokenized.batch(rows)), device)
             if not len(outputs):
@@ -93,6 +97,12 @@ class NeuralPredictor:
     metadata: dict[str, Any] = field(default_factory=dict)  # Where it came from
     truncated: int = 0  # How many pairs were cut in the last call
     cache_tokens: bool = False  # Use the token cache, when other models will read the same pairs
+    precision: str = "fp32"  # Of its predictions; `with_precision` sets it
+
+    def with_precision(self, precision: str) -> "NeuralPredictor":
+        "The same model, predicting in `precision`: `exact`, `fast`, or a number format."
+        lstm = any(isinstance(module, nn.RNNBase) for module in self.model.modules())
+        return replace(self, precision=prediction_precision(precision, next(self.model.parameters()).device, lstm))
 
     def __call__(self, pairs: pd.DataFrame) -> np.ndarray:
         if not {"premise", "hypothesis"} <= set(getattr(pairs, "columns", ())):
@@ -101,7 +111,9 @@ class NeuralPredictor:
             return np.empty((0, len(self.labels)))
         tokenized = cached_tokens(self.tokenizer, pairs) if self.cache_tokens else self.tokenizer(pairs)
         self.truncated = tokenized.truncated
-        probabilities = _apply(self.model, self.model, tokenized).double().softmax(dim=1).numpy()
+        probabilities = _apply(self.model, self.model, tokenized, self.precision).double().softmax(dim=1).numpy()
+        if self.precision != "fp32" and np.isnan(probabilities).any():
+            raise InputError(f"In {self.precision}, some of this model's answers are NaN. Pass --precision exact.")
         return subtract_bias(probabilities, self.expert(pairs), **self.subtract) if self.subtract else probabilities
 
     def encode(self, pairs: pd.DataFrame) -> torch.Tensor:

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from debias_nli.data.text import as_text
 
 from debias_nli.data.labels import THREE_WAY, TWO_WAY
 from debias_nli.data.names import COLUMN_NAMES, label_key, label_name, name_key
@@ -141,7 +142,7 @@ def probability_columns(table: pd.DataFrame, suffix: str = "") -> dict[str, Any]
 def _numbers(cells: pd.Series, source: str) -> pd.Series:
     if pd.api.types.is_numeric_dtype(cells):
         return cells.astype(float)
-    texts = cells.astype("str").fillna("").str.strip().str.replace(",", ".")
+    texts = as_text(cells).fillna("").str.strip().str.replace(",", ".")
     numbers = pd.to_numeric(texts.str.rstrip("% "), errors="coerce") / np.where(texts.str.endswith("%"), 100, 1)
     if odd := [text for text in texts[numbers.isna()] if label_name(text) != "-"]:
         raise InputError(f"{source} has {odd[0][:60]!r} in the column {cells.name!r}, which should hold probabilities.")

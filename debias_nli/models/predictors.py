@@ -15,6 +15,7 @@ from typing import Any, Protocol
 
 import numpy as np
 import pandas as pd
+from ..data.text import as_text
 
 from ..data.labels import THREE_WAY, TWO_WAY, to_two_way
 from ..data.names import check_read_options, label_key, parse_label_map
@@ -36,7 +37,7 @@ class Predictor(Protocol):
 def _in_order_of(pairs: pd.DataFrame, output: pd.DataFrame | pd.Series) -> Any:
     sides = ["premise", "hypothesis"]
     if all(set(sides) <= set(getattr(each, "columns", ())) for each in (pairs, output)):
-        wanted, held = (each[sides].astype("str").fillna("") for each in (pairs, output))
+        wanted, held = (as_text(each[sides]).fillna("") for each in (pairs, output))
     elif output.index.equals(pairs.index) or output.index.equals(pd.RangeIndex(len(output))):
         return output
     else:
@@ -50,7 +51,7 @@ def _plain(output: Any) -> Any:
 
 
 def _rows(function: Callable[[pd.DataFrame], Any], pairs: pd.DataFrame) -> Any:
-    output, expected = _plain(function(pairs.copy(deep=False))), len(pairs)
+    output, expected = _plain(function(pairs.copy())), len(pairs)
     if isinstance(output, pd.DataFrame | pd.Series) and len(output) == expected:
         output = _in_order_of(pairs, output)
     if isinstance(output, Mapping) or getattr(output, "ndim", 1) == 2:
@@ -116,7 +117,7 @@ class FunctionPredictor:
 # %% ../../nbs/source/models/01_predictors.ipynb #a102ac97
 def ask(predictor: Predictor, pairs: pd.DataFrame) -> tuple[np.ndarray, tuple[str, ...]]:
     "A predictor's probabilities for `pairs`, and the names of their columns."
-    output: Any = predictor(pairs.copy(deep=False))
+    output: Any = predictor(pairs.copy())
     if not (isinstance(output, np.ndarray) and output.dtype.kind == "f"):
         checked = FunctionPredictor(lambda _: output, predictor.labels)
         return checked(pairs), checked.labels
@@ -152,6 +153,17 @@ def _check_arguments(function: Any) -> None:
         ) from None
 
 
+def in_precision(predictor: Any, precision: str | None) -> Any:
+    "A network, set to predict in `precision` if one is given. Any other predictor has only one way to predict."
+    return predictor.with_precision(precision) if precision and hasattr(predictor, "with_precision") else predictor
+
+
+def describe_predictor(predictor: Any) -> dict[str, Any]:
+    "What a result records of a model: where it came from and, for a network, the number format of its answers."
+    precision = {"predicted_in": predictor.precision} if hasattr(predictor, "with_precision") else {}
+    return {**(getattr(predictor, "metadata", None) or {}), **precision}
+
+
 def _from_callable(model: Any, labels: Sequence[str] | None, batch_size: int | None, label_map: Any) -> Predictor:
     if not callable(model) or hasattr(model, "dls"):
         raise InputError(
@@ -178,6 +190,7 @@ def as_predictor(
     labels: Sequence[str] | None = None,  # The model's classes in its own order, where it does not name them
     batch_size: int | None = None,  # The most pairs to give a function at once; by default, all
     column: str | None = None,  # In a file or DataFrame of predictions, the answers' column
+    precision: str | None = None,  # For a network: `exact`, `fast`, `bf16`, `fp16` or `int8`
     **options: Any,  # Those of `load_predictor` for a folder or a Hub id, and of `read_pairs` for predictions
 ) -> Predictor:
     "Any model as a predictor: pairs in, probabilities out, with the columns named by `.labels`."
@@ -191,15 +204,15 @@ def as_predictor(
     if isinstance(model, str | Path):
         from debias_nli.models.loading import load_predictor
 
-        predictor = load_predictor(model, labels=labels, **loading)
+        predictor = in_precision(load_predictor(model, labels=labels, **loading), precision)
         predictor.source = model  # For the command that a verdict ends with
         return predictor
     if is_transformer(model):
         from debias_nli.models.in_memory import transformer_predictor
 
-        return transformer_predictor(model, labels)
+        return in_precision(transformer_predictor(model, labels), precision)
     function = model.to_predictor() if hasattr(model, "to_predictor") else model
-    return _from_callable(function, labels, batch_size, options.get("label_map"))
+    return in_precision(_from_callable(function, labels, batch_size, options.get("label_map")), precision)
 
 # %% ../../nbs/source/models/01_predictors.ipynb #c007ec9d
 def as_predictors(

@@ -7,11 +7,13 @@ __all__ = ['CrossEncoder', 'cross_encoder', 'TransformerEncoder', 'transformer_b
 
 # %% ../../nbs/source/models/11_transformers.ipynb #4651593e
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from ..data.checkpoints import Checkpoint, quiet_transformers
 from ..messages import log
@@ -20,6 +22,18 @@ from .encoders import in_length_groups, pool
 from .unpadded import agrees_with_its_own, classify, first_states, runs_unpadded
 
 # %% ../../nbs/source/models/11_transformers.ipynb #f7d30a40
+class _MaskWithinRange(TorchFunctionMode):
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.Tensor.masked_fill and len(args) == 3 and args[0].is_floating_point():
+            args = *args[:2], max(args[2], torch.finfo(args[0].dtype).min)
+        return function(*args, **kwargs or {})
+
+
+def _safe_in_half(config: Any) -> AbstractContextManager[Any]:
+    "The first DeBERTa masks half-precision scores with float32's lowest number, which overflows."
+    return _MaskWithinRange() if config.model_type == "deberta" else nullcontext()
+
+
 def _reads_last(classifier: Any) -> bool:
     causal = any(getattr(part, "is_causal", False) for part in classifier.modules())
     return causal or hasattr(classifier, "score") or getattr(classifier.config, "is_encoder_decoder", False)
@@ -56,7 +70,8 @@ class CrossEncoder(nn.Module):
             ids, segments, real = (part.gather(1, order) for part in (ids, segments, real))
         inputs = {"input_ids": ids, "attention_mask": real.long()}
         inputs |= {"token_type_ids": segments} if self.uses_segments else {}
-        output = self.classifier(**inputs, output_hidden_states=True)
+        with _safe_in_half(self.classifier.config):
+            output = self.classifier(**inputs, output_hidden_states=True)
         states = (output.get("hidden_states") or output["decoder_hidden_states"])[-1]
         return torch.cat([output.logits.float(), states[torch.arange(len(ids)), token].float()], dim=1)
 
@@ -138,7 +153,8 @@ class TransformerEncoder(nn.Module):
         mask = real.long()
         if runs_unpadded(self.transformer):  # Given a flat mask, transformers asks the device if it is all ones
             mask = torch.where(real, 0.0, -torch.inf)[:, None, None, :].to(self.transformer.dtype)
-        states = self.transformer(input_ids=ids, attention_mask=mask).last_hidden_state
+        with _safe_in_half(self.config):
+            states = self.transformer(input_ids=ids, attention_mask=mask).last_hidden_state
         return pool(states.float(), real.sum(dim=1), "mean")
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:

@@ -142,6 +142,7 @@ class _Rounds(Callback):
 # %% ../../../nbs/source/experiments/repair/05_mending.ipynb #d2ff13db
 def _learner(model: nn.Module, batches: _Batches, options: RepairOptions) -> LeanLearner:
     weights = weights_to_mend(model, options.layers)
+    precision = precision_callbacks(options.precision, batches.device, lstm=not transformer_config(model))
     return LeanLearner(
         DataLoaders(batches, DataLoader([], bs=1), device=batches.device),
         model,
@@ -151,7 +152,7 @@ def _learner(model: nn.Module, batches: _Batches, options: RepairOptions) -> Lea
         splitter=lambda _: list(weights.values()),
         train_bn=False,
         default_cbs=False,
-        cbs=[TrainEvalCallback(), ClipEachModule(1.0), *precision_callbacks(options.precision, batches.device)],
+        cbs=[TrainEvalCallback(), ClipEachModule(1.0), *precision],
     )
 
 # %% ../../../nbs/source/experiments/repair/05_mending.ipynb #58ec7bed

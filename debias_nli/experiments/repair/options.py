@@ -36,7 +36,11 @@ class RepairOptions:
     hypothesis_strength: float = option(1.0, "α, how much of the hypothesis-only expert to take out", low=0)
     overlap_strength: float = option(0.2, "β, how much of the overlap expert to take out", low=0)
     eval_rows: int = option(3000, "pairs sampled from each dev set, test set and suite; 0 for all", low=0)
-    precision: str = option("auto", "the number format of training", choices=PRECISIONS)
+    precision: str = option(
+        "auto",
+        "the number format of training; fast is auto, and also predicts as `evaluate --precision fast` does",
+        choices=(*PRECISIONS, "fast"),
+    )
 
     def __post_init__(self) -> None:
         check_options(self)

@@ -21,7 +21,7 @@ from ...data.names import take_read_options
 from .data import Source, eval_samples, load_sources, without_scored
 from .folder import RepairFolder
 from .jobs import carry_out
-from .options import check_given, make_options
+from .options import check_given, make_options, transformer_config
 from .result import RepairResult
 from .stages import Stages
 from .subject import Subject
@@ -118,7 +118,9 @@ def repair(
         cut = _warnings(subject, {name: source.test for name, source in sources.items()} | others)
         for warning in cut:
             log.warning(warning)
-        environment = describe_environment(chosen, subject.device)
+        environment = describe_environment(chosen, subject.device, not transformer_config(subject.predictor.model))
+        answering = subject.predictor.with_precision("fast" if chosen.precision == "fast" else "exact")
+        environment["predicted_in"] = answering.precision
         record = {
             "plan": plan,
             "model": _describe_model(subject, sources),

@@ -8,7 +8,6 @@ __all__ = []
 # %% ../../../nbs/source/experiments/repair/11_stages.ipynb #80f5ed13
 import shutil
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,7 +15,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 from safetensors.torch import load_file, save_file
 
 from debias_nli.data.splits import fingerprint
@@ -103,13 +101,14 @@ class Stages:
 
     def _predict(self, strength: float, pairs: pd.DataFrame, exact: bool = True, bare: bool = False) -> np.ndarray:
         predictor = for_training(self.subject.predictor) if bare else self.subject.predictor
-        half = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.record["environment"]["precision"])
+        environment = self.record["environment"]
+        is_rough = not exact and environment["predicted_in"] == "fp32"  # Training's format is good enough for these
+        predictor = predictor.with_precision(environment["precision" if is_rough else "predicted_in"])
         self.subject.set_strength(strength)
         found = [np.empty((0, len(self.labels)))]
         for chunk in (pairs[start : start + 1000] for start in range(0, len(pairs), 1000)):
             name = f"answers-{strength}-{exact}-{bare}-{fingerprint(chunk[['premise', 'hypothesis']])}"
-            with torch.autocast(self.subject.device.type, half) if half and not exact else nullcontext():
-                answers, earlier = _once(self.bench, name, partial(_answers, predictor, chunk))
+            answers, earlier = _once(self.bench, name, partial(_answers, predictor, chunk))
             found.append(answers.to_numpy())
             if (self.bench.work / f"{name}.parquet").exists():  # An input's answers were counted by their own stage
                 advance_step(len(chunk) / self.work[self.stage], earlier)

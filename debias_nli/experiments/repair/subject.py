@@ -35,7 +35,8 @@ def _network(model: Any, **loading: Any) -> NeuralPredictor:
     if is_stored:
         return predictor
     network = copy.deepcopy(predictor.model).float().eval()
-    return replace(predictor, model=network.to(pick_device(loading["device"])) if loading.get("device") else network)
+    network = network.to(pick_device(loading["device"])) if loading.get("device") else network
+    return replace(predictor, model=network, precision="fp32")
 
 
 def _fingerprint(predictor: NeuralPredictor) -> str:
@@ -64,7 +65,7 @@ class Subject:
     def mark_trained(self) -> None:
         "Take the present weights as those of full strength."
         weights = zip(self.predictor.model.parameters(), self._untouched, strict=True)
-        self._ends = [(weight.data, old, weight.detach().clone()) for weight, old in weights if weight.requires_grad]
+        self._ends = [(each.detach(), old, each.detach().clone()) for each, old in weights if each.requires_grad]
         self._untouched = []
 
     def set_strength(self, strength: float) -> None:

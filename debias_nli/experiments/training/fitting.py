@@ -27,9 +27,9 @@ from ...methods.steps import Accumulate, BFloat16, ClipEachModule, Float16, Seed
 from ...models.neural_predictor import NeuralPredictor
 
 # %% ../../../nbs/source/experiments/training/04_fitting.ipynb #eb345888
-def precision_callbacks(precision: str, device: Any) -> list[Any]:
+def precision_callbacks(precision: str, device: Any, lstm: bool = False) -> list[Any]:
     "The callbacks that train in `precision` on `device`."
-    return {"fp32": [], "bf16": [BFloat16()], "fp16": [Float16()]}[pick_precision(precision, device)]
+    return {"fp32": [], "bf16": [BFloat16()], "fp16": [Float16()]}[pick_precision(precision, device, lstm)]
 
 # %% ../../../nbs/source/experiments/training/04_fitting.ipynb #03a501a7
 def make_loaders(
@@ -63,7 +63,7 @@ def make_learner(config: RunConfig, dls: PairLoaders, seed: int, methods: Iterab
         learn.add_cb(Accumulate(config.accumulate))
     if config.clip:
         learn.add_cb(ClipEachModule(config.clip))
-    return learn.add_cbs(precision_callbacks(config.precision, dls.device))
+    return learn.add_cbs(precision_callbacks(config.precision, dls.device, config.model in LSTMS))
 
 # %% ../../../nbs/source/experiments/training/04_fitting.ipynb #cf26e813
 # Set by a `Team`: tells the other processes what to train, and returns the callbacks that keep them in step.
@@ -93,5 +93,6 @@ def train_model(
             schedule = Plateau(rate) if config.schedule == "plateau" else ParamScheduler({"lr": SchedLin(rate, 0)})
             learn.fit(config.epochs, rate, cbs=schedule)
     predictor = learn.to_predictor()
-    predictor.metadata = {"history": history.epochs, "precision": pick_precision(config.precision, dls.device)}
+    precision = pick_precision(config.precision, dls.device, config.model in LSTMS)
+    predictor.metadata = {"history": history.epochs, "precision": precision}
     return predictor

@@ -6,6 +6,7 @@
 __all__ = ['ShareBatches', 'Team']
 
 # %% ../../../nbs/source/experiments/training/07_team.ipynb #c326e7fd
+import io
 import logging
 from collections.abc import Callable
 from datetime import timedelta
@@ -35,6 +36,10 @@ class ShareBatches(Callback):
     def before_fit(self) -> None:
         if not hasattr(self.learn, "accumulate"):
             self.learn.add_cb(Accumulate(1))
+        self.learn.own_share = self._own
+
+    def _own(self, batch: torch.Tensor) -> torch.Tensor:
+        return batch[:1] if self.rank >= len(batch) else batch[self.rank :: self.size]
 
     def before_batch(self) -> None:
         if not self.training:
@@ -43,10 +48,9 @@ class ShareBatches(Callback):
             torch.manual_seed(torch.initial_seed() + self.rank)  # Dropout differs; the shuffle has its own generator
         # With no pair left for it, a process still has to join the sum. It takes one, and counts it for nothing.
         self.idle, self.totals = self.rank >= len(self.y), self.history.totals.clone()
-        share = slice(0, 1) if self.idle else slice(self.rank, None, self.size)
-        self.learn.xb, self.learn.yb = (tuple(part[share] for part in parts) for parts in (self.xb, self.yb))
+        self.learn.xb, self.learn.yb = (tuple(map(self._own, parts)) for parts in (self.xb, self.yb))
         if getattr(self.learn, "rows", None) is not None:
-            self.learn.rows = self.learn.rows[share]
+            self.learn.rows = self._own(self.learn.rows)
 
     def before_backward(self) -> None:
         if self.idle:
@@ -67,6 +71,18 @@ class ShareBatches(Callback):
         self.history.epochs = self.team.broadcast(self.history.epochs)
 
 # %% ../../../nbs/source/experiments/training/07_team.ipynb #8befc90a
+class _Parcel:
+    "Objects for another process. A plain pickle would put their tensors on the sender's GPU there too."
+
+    def __init__(self, contents: Any, device: torch.device) -> None:
+        self.packed, self.source = io.BytesIO(), str(device)
+        torch.save(contents, self.packed)
+
+    def opened_on(self, device: torch.device) -> Any:
+        self.packed.seek(0)
+        return torch.load(self.packed, {self.source: str(device)}, weights_only=False)
+
+
 class Team:
     "The processes that a launcher started."
 
@@ -89,7 +105,7 @@ class Team:
     def _share(self, config: RunConfig, dls: PairLoaders, seed: int, methods: list[Any], file: Path | None) -> Any:
         if self.state.is_main_process:
             saved = file.read_bytes() if file and file.exists() else None
-            self.broadcast(("train", (config, dls.portable(), seed, methods, saved)))
+            self.broadcast(("train", _Parcel((config, dls.portable(), seed, methods, saved), self.device)))
             self.training = True
         return [ShareBatches(self), Callback(after_fit=lambda _: setattr(self, "training", False))]
 
@@ -105,7 +121,7 @@ class Team:
     def _follow(self) -> Any:
         log.setLevel(logging.ERROR)
         while (message := self.broadcast(None))[0] == "train":
-            config, loaders, seed, methods, saved = message[1]
+            config, loaders, seed, methods, saved = message[1].opened_on(self.device)
             with TemporaryDirectory() as folder:
                 file = Path(folder, "checkpoint.safetensors")
                 if saved:

@@ -191,13 +191,13 @@ def describe_pairs(pairs: pd.DataFrame) -> dict[str, Any]:
     return {"rows": len(pairs), "fingerprint": fingerprint(pairs), "dropped": dropped}
 
 
-def describe_environment(config: Any, device: torch.device) -> dict[str, Any]:
+def describe_environment(config: Any, device: torch.device, lstm: bool = False) -> dict[str, Any]:
     "The versions, hardware and number format of training. `config` has a `precision`."
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     details = {
         "device": name,
         "threads": torch.get_num_threads(),
-        "precision": pick_precision(config.precision, device),
+        "precision": pick_precision(config.precision, device, lstm or getattr(config, "model", "") in LSTMS),
     }
     return provenance() | details
 

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import pandas as pd
+from ...data.text import as_text
 
 from ...files import write_text
 from .lexical_overlap import LEXICAL_OVERLAP
@@ -109,7 +110,7 @@ def _checked(table: pd.DataFrame) -> pd.DataFrame:
     needs_no_label = (cases["kind"] == "INV") & cases["label"].isna()
     _refuse(~cases["label"].isin(EXPECTED) & ~needs_no_label, f"needs a label out of {', '.join(EXPECTED)}")
     # A case that names no group is a group of its own.
-    groups = cases["group"].astype("str").fillna("case " + cases.index.to_series().astype("str"))
+    groups = as_text(cases["group"]).fillna("case " + cases.index.to_series().astype("str"))
     cases = _in_order(cases)
     cases["group"] = groups.groupby(cases["suite"]).transform(lambda names: pd.factorize(names)[0]).astype(int)
     first_kind = cases.groupby(["suite", "template"])["kind"].transform("first")

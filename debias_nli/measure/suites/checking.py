@@ -29,6 +29,7 @@ from debias_nli.models.predictors import (
     Predictor,
     as_predictors,
     ask,
+    describe_predictor,
     is_list_of_answers,
     is_transformer,
 )
@@ -99,7 +100,7 @@ def _answered(name: str, predictor: Predictor, cases: pd.DataFrame) -> Predictor
 # %% ../../../nbs/source/measure/suites/33_checking.ipynb #42ed1570
 def _record(predictors: dict[str, Predictor], cases: pd.DataFrame) -> dict[str, Any]:
     fingerprint = hashlib.sha256(cases.to_csv(index=False, lineterminator="\n").encode()).hexdigest()[:16]
-    models = {name: getattr(predictor, "metadata", {}) for name, predictor in predictors.items()}
+    models = {name: describe_predictor(predictor) for name, predictor in predictors.items()}
     return {"cases": len(cases), "fingerprint": fingerprint, "models": plain(models), **provenance()}
 
 
