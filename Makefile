@@ -7,7 +7,7 @@ TEST := DEBIAS_NLI_OFFLINE=1 OMP_NUM_THREADS=1 TOKENIZERS_PARALLELISM=false $(BI
 # nbdev imports the site's processors from .ci/.
 DOCS := PATH="$(BIN):$$PATH" PYTHONPATH="$(CURDIR)/.ci"
 
-.PHONY: install hooks demo test test-slow test-site lint export docs check-package bench
+.PHONY: install hooks demo test test-slow test-site lint export docs check-package bench gpu-check
 
 install: $(INSTALLED)
 
@@ -43,6 +43,9 @@ check-package: install
 
 bench: install
 	$(BIN)/python benchmarks/speed.py --device $(or $(DEVICE),auto) $(BENCH)
+
+gpu-check: install
+	$(BIN)/python benchmarks/gpu_check.py --device $(or $(DEVICE),auto) $(CHECK)
 
 export: install
 	$(BIN)/nbdev-export

@@ -4,6 +4,8 @@ Each gets its text already tokenised, and is timed from its loader onwards, as o
 """
 
 import tempfile
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -150,7 +152,8 @@ def hub_trainer(folder: str, pairs: pd.DataFrame, labels: np.ndarray, pad: bool,
             self.seconds = clock() - self.started
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    padding = {"padding": "max_length" if pad else False, "truncation": True, "max_length": 128}
+    padding = {"padding": "max_length" if pad else False, "truncation": True}
+    padding["max_length"] = min(128, tokenizer.model_max_length)
     rows = zip(pairs["premise"], pairs["hypothesis"], labels.tolist(), strict=True)
     items = [dict(tokenizer(premise, hypothesis, **padding), label=label) for premise, hypothesis, label in rows]
     arguments = transformers.TrainingArguments(
@@ -187,3 +190,53 @@ def hub_pipeline(folder: str, parts: list[pd.DataFrame], device: str) -> Work:
         return len(classify(pairs[["text", "text_pair"]].to_dict("records"))), None
 
     return work
+
+
+def export_onnx(model: str, folder: Path) -> None:
+    """Write the model as `fp32.onnx`, with its layers fused by ONNX Runtime's own optimiser, and as `int8.onnx`."""
+    import onnx
+    import transformers
+    from onnxruntime.quantization import QuantType, quantize_dynamic
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    class Logits(nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            kind = transformers.AutoModelForSequenceClassification
+            self.classifier = kind.from_pretrained(model, attn_implementation="eager")
+
+        def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
+            return self.classifier(**dict(zip(example, inputs, strict=True))).logits
+
+    tokenizer, plain = transformers.AutoTokenizer.from_pretrained(model), str(folder / "plain.onnx")
+    example = tokenizer(["A dog runs.", "A tall man sings."], ["It moves.", "He sings."], padding=True)
+    example = example.convert_to_tensors("pt")
+    shapes = {"input_names": list(example), "dynamic_axes": {name: {0: "rows", 1: "tokens"} for name in example}}
+    torch.onnx.export(Logits().eval(), tuple(example.values()), plain, dynamo=False, **shapes)
+    optimize_model(plain).save_model_to_file(str(folder / "fp32.onnx"))
+    options = {"per_channel": True, "reduce_range": not torch.cpu._is_vnni_supported(), "weight_type": QuantType.QInt8}
+    types = {"DefaultTensorType": onnx.TensorProto.FLOAT}
+    quantize_dynamic(folder / "fp32.onnx", folder / "int8.onnx", extra_options=types, **options)
+
+
+def onnx_runtime(model: str, file: Path) -> Callable[[pd.DataFrame], np.ndarray]:
+    """Class names from ONNX Runtime on the CPU, in batches of 32 that are sorted by length."""
+    import onnxruntime
+    import transformers
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    session = onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
+    tokenizer, config = (kind.from_pretrained(model) for kind in (transformers.AutoTokenizer, transformers.AutoConfig))
+    inputs = [each.name for each in session.get_inputs()]
+    types = {each.name: np.int32 if "int32" in each.type else np.int64 for each in session.get_inputs()}
+
+    def answer(pairs: pd.DataFrame) -> np.ndarray:
+        tokens, found = tokenizer(pairs["premise"].tolist(), pairs["hypothesis"].tolist()), np.empty(len(pairs), int)
+        order = np.argsort([len(ids) for ids in tokens["input_ids"]])
+        for rows in np.split(order, range(32, len(order), 32)):
+            batch = tokenizer.pad({name: [tokens[name][row] for row in rows] for name in inputs})
+            found[rows] = session.run(None, {name: np.array(batch[name], types[name]) for name in inputs})[0].argmax(1)
+        return np.array([config.id2label[number].lower() for number in found])
+
+    return answer

@@ -1,7 +1,9 @@
 """Our side of each benchmark. Training is `Learner.fit`, with the callbacks that a run has."""
 
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from fastai.callback.core import Callback, CancelBatchException, CancelValidException
@@ -95,3 +97,8 @@ def probes(splits: list[PairDataset], vectors: torch.Tensor, device: str, option
 def predicting(folder: str, parts: list[pd.DataFrame], device: str) -> Work:
     predictor = load_predictor(folder, device=device)
     return lambda number: (len(predictor(parts[number])), None)
+
+
+def answering(model: str, device: str, precision: str) -> Callable[[pd.DataFrame], np.ndarray]:
+    predictor = load_predictor(model, device=device, precision=precision)
+    return lambda pairs: np.array(predictor.labels)[predictor(pairs).argmax(axis=1)]

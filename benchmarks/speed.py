@@ -2,7 +2,7 @@
 
     make bench [DEVICE=cuda] [BENCH="--only lstm-256 --precision bf16"]
 
-Takes about a quarter of an hour on two cores, and needs the machine to itself. Writes speed*.csv and speed.json.
+Takes about twenty minutes on two cores, and needs the machine to itself. Writes speed*.csv and speed.json.
 """
 
 import argparse
@@ -21,16 +21,18 @@ import numpy as np
 import ours
 import pandas as pd
 import torch
-from harness import Contender, interleave, medians, own_process, ratio
+from harness import Contender, Work, interleave, medians, own_process, ratio
 
-from debias_nli import load_corpus, nli_dataloaders, nli_learner
+from debias_nli import demo_corpus, load_corpus, nli_dataloaders, nli_learner
 from debias_nli.data.batches import PairDataset, PairLoaders
 from debias_nli.data.splits import fingerprint
 from debias_nli.devices import pick_device
 from debias_nli.files import read_json, write_json
+from debias_nli.models.tiny import tiny_checkpoint
 from debias_nli.provenance import provenance
 
 TRANSFORMER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+NLI_MODEL = "cross-encoder/nli-MiniLM2-L6-H768"
 PAPER_MODEL = {"model": "lstm", "pooling": "last", "head": "stacked", "batch_size": 64, "optimizer": "sgd"}
 
 # work, our contender, theirs, and the least ratio that meets the target
@@ -49,10 +51,13 @@ TARGETS = [
     ("lstm-2048", "ours, stacked, needed work", "matrix product", 0.8),
     ("probes", "ours", "in turn", 20),
     ("transformer", "ours", "Trainer, padded to 128", 4),
-    ("transformer", "ours", "Trainer, grouped by length", 1),
+    ("transformer", "ours", "Trainer, grouped by length", 1.6),
     ("experts", "poe-reweight", "baseline", 1 / 1.02),
     ("experts", "poe", "baseline", 1 / 1.02),
     ("predicting", "ours", "pipeline", 1.5),
+    ("runtimes", "ours, exact", "ONNX Runtime, fp32", 1.3),
+    ("runtimes", "ours, fast", "ONNX Runtime, int8", 1),
+    ("runtimes", "ours, fast", "ours, exact", np.nan),
 ]
 
 
@@ -64,13 +69,30 @@ def some_premises(dls: PairLoaders, rows: int) -> PairDataset:
     return PairDataset(pairs.iloc[order[:rows]], dls.tokenizer, dls.labels)
 
 
+def keeping_answers(make: Callable[[], Callable[..., np.ndarray]], parts: list[pd.DataFrame], stem: Path) -> Work:
+    answer = make()
+
+    def work(number: int) -> tuple[float, None]:
+        np.save(f"{stem}-{number}.npy", answer(parts[number]))
+        return len(parts[number]), None
+
+    return work
+
+
 class Benchmarks:
-    def __init__(self, device: str, precision: str, threads: int, scratch: Path) -> None:
+    def __init__(self, device: str, precision: str, threads: int, scratch: Path, miniature: bool = False) -> None:
         self.device, self.precision, self.threads, self.folder = device, precision, threads, str(scratch / "model")
-        self.corpus = load_corpus("snli")
+        self.corpus, self.miniature = demo_corpus() if miniature else load_corpus("snli"), miniature
+        self.checkpoint = str(tiny_checkpoint(scratch / "tiny")) if miniature else TRANSFORMER
+        self.scratch, self.changed = scratch, pd.DataFrame(columns=["work", "contender", "pairs", "changed"])
         self.dls = nli_dataloaders(self.corpus, device="cpu")
+        if miniature:  # The demo corpus learns its vectors
+            self.dls.vectors = torch.randn(len(self.dls.tokenizer.words), 8)
         self.more = 1 if device == "cpu" else 10  # A GPU needs longer rounds
         self.profiles: dict[str, pd.Series] = {}
+
+    def _race(self, work: str, contenders: list[Contender], rounds: int, apart: bool = True) -> pd.DataFrame:
+        return interleave(work, contenders, 1 if self.miniature else rounds, self.threads, apart and not self.miniature)
 
     def _ours(self, data: PairDataset, method: str, **options: Any) -> tuple[Any, ...]:
         return data, self.dls.vectors, self.device, method, options | {"precision": self.precision}
@@ -92,11 +114,11 @@ class Benchmarks:
         return contenders
 
     def lstm_256(self) -> pd.DataFrame:
-        data = some_premises(self.dls, 1280 * self.more)
+        data = some_premises(self.dls, (64 if self.miniature else 1280) * self.more)
         shuffled = partial(ours.training, *self._adversarial(data, 256, batching="shuffled"))
         contenders = [*self._lstm(data, 256), Contender("ours, stacked, shuffled batches", shuffled)]
         contenders += [Contender(f"plain loop, {head}", self._plain(data, 256, head)) for head in ("stacked", "linear")]
-        return interleave("lstm-256", contenders, 7, self.threads)
+        return self._race("lstm-256", contenders, 7)
 
     def lstm_2048(self) -> pd.DataFrame:
         data, one_batch = some_premises(self.dls, 256 * self.more), some_premises(self.dls, 64 * self.more)
@@ -116,7 +138,7 @@ class Benchmarks:
         data, methods = some_premises(self.dls, 512 * self.more), ("baseline", "poe-reweight", "poe")
         contenders = [Contender(name, partial(ours.training, *self._ours(data, name))) for name in methods]
         # In one process: two that do the same work can differ by more than the 2% in question.
-        return interleave("experts", contenders, 60, self.threads, apart=False)
+        return self._race("experts", contenders, 60, apart=False)
 
     def probes(self) -> pd.DataFrame:
         small = [PairDataset(self.corpus[name][:640], self.dls.tokenizer, self.dls.labels) for name in ("dev", "test")]
@@ -125,14 +147,14 @@ class Benchmarks:
             Contender("ours", partial(ours.probes, *shared, self.device, PAPER_MODEL), "probes/s"),
             Contender("in turn", partial(baselines.probes_in_turn, *shared, 256, self.device), "probes/s"),
         ]
-        return interleave("probes", contenders, 3, self.threads)
+        return self._race("probes", contenders, 3)
 
     def _transformer_loaders(self) -> PairLoaders:
         sample = {
-            name: pairs.sample(3200 * self.more, replace=self.more > 1, random_state=0)
+            name: pairs.sample(3200 * self.more, replace=len(pairs) < 3200 * self.more, random_state=0)
             for name, pairs in self.corpus.items()
         }
-        dls = nli_dataloaders(sample, model=TRANSFORMER, device="cpu")
+        dls = nli_dataloaders(sample, model=self.checkpoint, device="cpu")
         if not Path(self.folder).exists():
             nli_learner(dls).to_predictor().save(self.folder)
         return dls
@@ -153,17 +175,40 @@ class Benchmarks:
             Contender("Trainer, grouped by length", trainer(slice(None), False)),
             Contender("Trainer, padded to 128", trainer(slice(64 * self.more), True)),
         ]
-        return interleave("transformer", contenders, 4, self.threads)
+        return self._race("transformer", contenders, 4)
 
     def predicting(self) -> pd.DataFrame:
         self._transformer_loaders()
-        pairs = self.corpus["train"].sample(10_100, random_state=0)
+        pairs = self.corpus["train"].sample(300 if self.miniature else 10_100, random_state=0)
         parts = [pairs[start : start + 2000] for start in range(0, len(pairs), 2000)]  # The last 100 warm up
         contenders = [
             Contender("ours", partial(ours.predicting, self.folder, parts, self.device)),
             Contender("pipeline", partial(baselines.hub_pipeline, self.folder, parts, self.device)),
         ]
-        return interleave("predicting", contenders, 5, self.threads)
+        return self._race("predicting", contenders, 5)
+
+    def runtimes(self) -> pd.DataFrame:
+        if self.miniature:
+            self._transformer_loaders()
+        model, size, rounds = (self.folder, 40, 1) if self.miniature else (NLI_MODEL, 500, 6)
+        pairs = self.corpus["dev"].sample(size * rounds + 20, random_state=0)
+        parts = [pairs[start : start + size] for start in range(0, len(pairs), size)]  # The last 20 warm up
+        with own_process() as pool:
+            pool.submit(baselines.export_onnx, model, self.scratch).result()
+        makers = {f"ours, {name}": partial(ours.answering, model, self.device, name) for name in ("exact", "fast")}
+        for name in ("fp32", "int8"):
+            makers[f"ONNX Runtime, {name}"] = partial(baselines.onnx_runtime, model, self.scratch / f"{name}.onnx")
+        contenders = [
+            Contender(name, partial(keeping_answers, makers[name], parts, self.scratch / name)) for name in makers
+        ]
+        turns = interleave("runtimes", contenders, rounds, 1, apart=not self.miniature)
+        given = {
+            name: np.concatenate([np.load(self.scratch / f"{name}-{at}.npy") for at in range(rounds)])
+            for name in makers
+        }
+        for at, (name, answers) in enumerate(given.items()):
+            self.changed.loc[at] = "runtimes", name, len(answers), int((answers != given["ours, exact"]).sum())
+        return turns
 
     def help(self) -> pd.DataFrame:
         rows, names = [], {"work": "help", "contender": "debias-nli --help", "unit": "s"}
@@ -174,7 +219,7 @@ class Benchmarks:
         return pd.DataFrame(rows).assign(peak_mb=np.nan, device_peak_mb=np.nan)
 
 
-WORKS = ["lstm-256", "lstm-2048", "experts", "probes", "transformer", "predicting", "help"]
+WORKS = ["lstm-256", "lstm-2048", "experts", "probes", "transformer", "predicting", "runtimes", "help"]
 
 
 def save(folder: Path, tables: dict[str, pd.DataFrame], record: dict[str, Any], works: list[str]) -> None:
@@ -182,25 +227,26 @@ def save(folder: Path, tables: dict[str, pd.DataFrame], record: dict[str, Any], 
     same = (folder / "speed.json").exists() and read_json(folder / "speed.json") == record
     write_json(folder / "speed.json", record)
     for name, table in tables.items():
-        if same and (earlier := pd.read_csv(folder / f"{name}.csv")).size:
+        if same and (folder / f"{name}.csv").exists() and (earlier := pd.read_csv(folder / f"{name}.csv")).size:
             table = pd.concat([earlier[~earlier["work"].isin(works)], table])
             table = table.sort_values("work", key=lambda names: names.map(WORKS.index), kind="stable")
         table.round(3).to_csv(folder / f"{name}.csv", index=False)
 
 
-def main() -> None:
+def main(words: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", default="auto")
     parser.add_argument("--precision", default="fp32", choices=baselines.DTYPES, help="of training, on both sides")
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--only", nargs="+", default=WORKS, choices=WORKS)
     parser.add_argument("--out", type=Path, default=Path("runs/bench"))
-    arguments = parser.parse_args()
+    parser.add_argument("--miniature", action="store_true", help="tiny models and made-up pairs: only to see it run")
+    arguments = parser.parse_args(words)
     device, found = pick_device(arguments.device), []
     if arguments.precision == "fp16" and device.type != "cuda":
         parser.error("fp16 is for CUDA")
     with tempfile.TemporaryDirectory() as scratch:
-        benchmarks = Benchmarks(str(device), arguments.precision, arguments.threads, Path(scratch))
+        benchmarks = Benchmarks(str(device), arguments.precision, arguments.threads, Path(scratch), arguments.miniature)
         for work in arguments.only:
             found.append(getattr(benchmarks, work.replace("-", "_"))())
             print(medians(found[-1]).round(2).dropna(axis=1, how="all").to_string(index=False), end="\n\n", flush=True)
@@ -216,6 +262,7 @@ def main() -> None:
         "speed": medians(turns),
         "speed_ratios": pd.DataFrame(rows, columns=[*names, "ratio", "low", "high"]),
         "speed_profile": profile,
+        "speed_changes": benchmarks.changed,
     }
     save(arguments.out, tables, provenance() | details, arguments.only)
 

@@ -876,6 +876,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                          'debias_nli.data.writing.write_pairs': ( 'source/data/writing.html#write_pairs',
                                                                                   'debias_nli/data/writing.py')},
             'debias_nli.devices': { 'debias_nli.devices.enough_room': ('source/basics/devices.html#enough_room', 'debias_nli/devices.py'),
+                                    'debias_nli.devices.one_thread': ('source/basics/devices.html#one_thread', 'debias_nli/devices.py'),
                                     'debias_nli.devices.pick_device': ('source/basics/devices.html#pick_device', 'debias_nli/devices.py'),
                                     'debias_nli.devices.pick_precision': ( 'source/basics/devices.html#pick_precision',
                                                                            'debias_nli/devices.py'),

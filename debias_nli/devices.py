@@ -66,3 +66,14 @@ def plain_kernels(device: torch.device) -> Iterator[None]:
     finally:
         rnn.fp32_precision = precision
         cuda.enable_cudnn_sdp(attention)
+
+# %% ../nbs/source/basics/07_devices.ipynb #2d3bbade
+@contextmanager
+def one_thread() -> Iterator[None]:
+    "Have PyTorch compute on one thread, for a block."
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)

@@ -2,7 +2,7 @@
 
 import pickle
 import shutil
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 
 import pytest
@@ -158,6 +158,7 @@ def test_float16_skips_a_step_whose_gradients_overflow(small_corpus):
     assert not hasattr(learn.to_fp32(), "float16")
 
 
+@pytest.mark.gpu
 @needs_cuda
 @pytest.mark.parametrize("family", FAMILIES)
 def test_cuda_gives_the_gradients_of_the_cpu(small_corpus, tiny_electra, family):
@@ -165,6 +166,7 @@ def test_cuda_gives_the_gradients_of_the_cpu(small_corpus, tiny_electra, family)
     assert torch.cosine_similarity(host, device, dim=0) > 0.999
 
 
+@pytest.mark.gpu
 @needs_cuda
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
@@ -236,6 +238,7 @@ def test_nor_does_a_step_of_the_other_methods(small_corpus, tiny_electra, family
     monkeypatch.setattr(EraseLayer, "_plain_encodings", lambda self, pairs: torch.randn(len(pairs), 8))
     monkeypatch.setattr(EraseLayer, "before_fit", lambda self: None)
     monkeypatch.setattr(EraseLayer, "after_create", lambda self: None)
+    monkeypatch.setattr(torch, "autocast", lambda *given, **named: nullcontext())  # There is none for meta
     learn = learner(small_corpus, family, method, tiny_electra, "meta", **{"dim": 8} if family == "bilstm" else {})
     learn.opt_func = partial(OptimWrapper, opt=torch.optim.AdamW)
     tokenised, tokenise = [], type(learn.dls.tokenizer).__call__

@@ -80,6 +80,7 @@ def test_callbacks_go_on_a_users_own_encoder(small_dls):
     assert learn.final_record[-1] > 0.7
 
 
+@pytest.mark.gpu
 @pytest.mark.skipif(not (torch.cuda.is_available() or torch.backends.mps.is_available()), reason="needs CUDA or MPS")
 @LEARNERS
 def test_an_accelerator_is_used_and_agrees_with_the_cpu(small_corpus, make, tmp_path):

@@ -37,11 +37,21 @@ def test_progress_bars_are_told_from_tables(output, is_bar):
     assert has_progress_bar({"outputs": [output]}) == is_bar
 
 
-def test_no_notebook_stores_a_progress_bar():
+def has_installation_path(cell):
+    return bool(re.search(r"(site|dist)-packages[/\\]", json.dumps(cell.get("outputs", []))))
+
+
+def test_a_stored_warning_is_seen_to_hold_a_path():
+    warning = {"output_type": "stream", "text": ["/env/lib/site-packages/torch/jit.py:1: FutureWarning"]}
+    assert has_installation_path({"outputs": [warning]}) and not has_installation_path({"source": warning["text"]})
+
+
+@pytest.mark.parametrize("is_faulty", [has_progress_bar, has_installation_path])
+def test_no_notebook_stores_a_progress_bar_or_a_warning(is_faulty):
     notebooks = [path for path in (ROOT / "nbs").rglob("*.ipynb") if ".ipynb_checkpoints" not in path.parts]
     cells = {path.relative_to(ROOT).as_posix(): json.loads(path.read_bytes())["cells"] for path in notebooks}
-    with_bars = sorted(name for name in cells if any(map(has_progress_bar, cells[name])))
-    assert cells and not with_bars, "Turn the bars off, and run these again:\n" + "\n".join(with_bars)
+    faulty = sorted(name for name in cells if any(map(is_faulty, cells[name])))
+    assert cells and not faulty, "Turn that output off, and run these again:\n" + "\n".join(faulty)
 
 
 @pytest.fixture

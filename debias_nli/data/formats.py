@@ -14,7 +14,6 @@ from dataclasses import replace
 from xml.etree import ElementTree
 
 import pandas as pd
-from .text import TEXT
 
 from .arrow_files import ARROW_MARKS, read_arrow
 from .delimited import read_delimited
@@ -23,6 +22,7 @@ from .names import ReadOptions, is_header
 from .sources import MAX_DOCUMENT, DataFile, check_size, check_text, enough_memory, open_text
 from .spreadsheets import read_workbook
 from .tables import Table, check_cells
+from .text import TEXT
 from ..messages import InputError
 
 # %% ../../nbs/source/data/08_formats.ipynb #647650ee

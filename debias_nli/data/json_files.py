@@ -17,11 +17,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-from .text import TEXT
 
 from .names import ReadOptions, candidate_columns, is_header, label_name, split_name
 from .sources import MAX_DOCUMENT, MAX_LINE, MAX_NESTING, DataFile, open_text
 from .tables import Table, check_cells, check_width
+from .text import TEXT
 from ..messages import InputError, check_choice, log
 
 # %% ../../nbs/source/data/06_json.ipynb #a488ce99

@@ -17,7 +17,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from .text import TEXT, as_text
 
 from .formats import data_files
 from .labels import THREE_WAY
@@ -34,6 +33,7 @@ from debias_nli.data.names import (
 from .parts import are_parts, check_parts, read_parts
 from .sources import DataFile, enough_memory, list_files
 from .tables import HEAD_ROWS, Origin, Table
+from .text import TEXT, as_text
 from ..messages import InputError, check_choice, log
 
 # %% ../../nbs/source/data/09_reading.ipynb #b793808c

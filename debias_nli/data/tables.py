@@ -17,7 +17,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-from .text import TEXT
 
 from debias_nli.data.names import (
     NO_LABEL,
@@ -31,6 +30,7 @@ from debias_nli.data.names import (
     roles_named,
 )
 from .sources import MAX_COLUMNS, MAX_LINE
+from .text import TEXT
 from ..messages import InputError, log
 
 # %% ../../nbs/source/data/04_tables.ipynb #a14c5116

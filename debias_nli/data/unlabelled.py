@@ -9,11 +9,11 @@ __all__ = []
 from typing import Any
 
 import pandas as pd
-from .text import as_text
 
 from .corpora import CORPUS_NAMES
 from .reading import read_pairs
 from .splits import load_data, load_splits, split_by_column
+from .text import as_text
 
 # %% ../../nbs/source/data/17_unlabelled.ipynb #f19762d7
 def _has_labels(pairs: pd.DataFrame) -> bool:

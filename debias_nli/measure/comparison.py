@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from ..data.text import as_text
 from matplotlib.figure import Figure
 
+from ..data.text import as_text
 from .advice import Measured
 from .breakdown import slices_of
 from .metrics import Answers, comparable

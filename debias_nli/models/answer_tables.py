@@ -14,13 +14,13 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from debias_nli.data.text import as_text
 
 from debias_nli.data.formats import DATA_SUFFIXES, data_files, read_table
 from debias_nli.data.labels import THREE_WAY, TWO_WAY
 from debias_nli.data.names import ReadOptions, candidate_columns, label_key, label_name, name_key, parse_label_map
 from debias_nli.data.sources import list_files
 from debias_nli.data.tables import Table
+from debias_nli.data.text import as_text
 from debias_nli.messages import InputError, check_choice, log
 from debias_nli.models.outputs import CHOOSE_A_COLUMN, answer_column, as_probabilities, probability_columns, unanswered
 

@@ -15,10 +15,10 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from debias_nli.data.text import as_text
 
 from debias_nli.data.labels import THREE_WAY, TWO_WAY
 from debias_nli.data.names import COLUMN_NAMES, label_key, label_name, name_key
+from debias_nli.data.text import as_text
 from debias_nli.messages import InputError, log
 
 # %% ../../nbs/source/models/00_outputs.ipynb #c48d1c27

@@ -15,10 +15,10 @@ from typing import Any, Protocol
 
 import numpy as np
 import pandas as pd
-from ..data.text import as_text
 
 from ..data.labels import THREE_WAY, TWO_WAY, to_two_way
 from ..data.names import check_read_options, label_key, parse_label_map
+from ..data.text import as_text
 from ..messages import InputError
 from .answer_tables import AnswerTable, is_answer_file, look_up
 from .outputs import UnnamedClasses, are_labels, as_probabilities, our_names, unanswered

@@ -7,6 +7,7 @@ __all__ = ['run', 'DEFAULT_METHODS']
 
 # %% ../../../nbs/source/experiments/run/04_run.ipynb #24a4f1e1
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from typing import Any
 import torch
 
 from ...data.names import take_read_options
+from ...devices import one_thread
 from ..engine.places import choose_place
 from .folder import RunFolder
 from .result import RunResult
@@ -78,7 +80,8 @@ def run(
     ):
         given["recipe"] = "demo"
     study, place = Study(data=data, methods=methods, options=given, **asked), choose_place(device, workers, scheduler)
-    result = Running(study, expand(study), out, store, overwrite)(place)
+    with one_thread() if given.get("recipe") == "demo" else nullcontext():
+        result = Running(study, expand(study), out, store, overwrite)(place)
     for warning in result.cautions():
         log.warning(warning)
     return result

@@ -12,8 +12,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import pandas as pd
-from ...data.text import as_text
 
+from ...data.text import as_text
 from ...files import write_text
 from .lexical_overlap import LEXICAL_OVERLAP
 from .negation import NEGATION

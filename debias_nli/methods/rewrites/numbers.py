@@ -53,7 +53,7 @@ def _counts(tree: Any) -> list[Any]:
     return found
 
 
-_QUALIFIERS = set(listed("about around over under above below between from to within by of than up"))
+_QUALIFIERS = set(listed("about around over under above below between from to within by of than up estimated"))
 
 
 def _spelling(token: Any, rng: random.Random) -> Spelling:
