@@ -66,7 +66,9 @@ def compare_methods(
         start = weights_in(trained("start", ["baseline"], learning_rate=1e-12, **on_cpu) / "baseline-0")
         for precision in precisions(device, family == "bilstm"):
             other = trained(precision, methods, device=device, precision=precision)
-            for folder in (f"{method}-0" for method in methods):
+            # An untrained encoding is nearly singular, and erase-layer magnifies half precision's rounding of it.
+            compared = [method for method in methods if method != "erase-layer" or precision == "fp32"]
+            for folder in (f"{method}-0" for method in compared):
                 found = agreement(start, reference / folder, other / folder, precision)
                 yield {"model": family, "work": folder.removesuffix("-0"), **found}
 

@@ -1,5 +1,7 @@
 """The benchmark compares like with like."""
 
+import subprocess
+import sys
 from pathlib import Path
 
 import pandas as pd
@@ -64,3 +66,22 @@ def test_ratios_are_taken_within_a_round():
     rows = [("work", name, number, rate) for name in rates for number, rate in enumerate(rates[name])]
     turns = pd.DataFrame(rows, columns=["work", "contender", "round", "rate"])
     assert ratio(turns, "work", "ours", "theirs") == {"ratio": 2, "low": 2, "high": 3}
+
+
+def test_trainings_agree_only_if_their_changes_match_in_direction_and_size(monkeypatch):
+    import gpu_check
+
+    monkeypatch.setattr(gpu_check, "weights_in", torch.tensor)
+    start, reference = torch.tensor([9.0, 9.0]), [10.0, 9.0]
+    others = [10.0, 9.001], [10.0, 9.1], [10.1, 9.0]
+    assert [gpu_check.agreement(start, reference, other, "fp32")["agrees"] for other in others] == [True, False, False]
+
+
+@pytest.mark.slow
+def test_the_gpu_check_in_miniature(parser, tmp_path):
+    script = Path(__file__).parents[1] / "benchmarks" / "gpu_check.py"
+    subprocess.run([sys.executable, script, "--miniature", "--out", tmp_path], check=True)
+    assert {"baseline", "recommended", "repair"} <= set(pd.read_csv(tmp_path / "agreement.csv")["work"])
+    assert (
+        pd.read_csv(tmp_path / "speed_ratios.csv").set_index("work")["ratio"][["transformer", "predicting"]] > 0
+    ).all()

@@ -20,6 +20,7 @@ import pyarrow.parquet as pq
 
 from .text_copies import encoded_like, read_lines
 from ..data.tables import Table
+from ..data.text import is_text
 from ..data.writing import plain_rows
 from ..messages import log
 
@@ -115,9 +116,7 @@ def copy_arrow(table: Table, chosen: np.ndarray, added: pd.DataFrame) -> bytes:
     reader = pq.ParquetFile if parquet else pa.ipc.open_file if indexed else pa.ipc.open_stream
     rows = reader(pa.BufferReader(content)).read() if parquet else reader(pa.BufferReader(content)).read_all()
     for name, column in added.items():
-        rows = rows.append_column(
-            name, pa.array(column, pa.string() if column.dtype == "str" else None, from_pandas=True)
-        )
+        rows = rows.append_column(name, pa.array(column, pa.string() if is_text(column) else None, from_pandas=True))
     writer = pq.ParquetWriter if parquet else pa.ipc.new_file if indexed else pa.ipc.new_stream
     with writer(copied, rows.schema) as sink:
         sink.write_table(rows.filter(chosen))

@@ -33,7 +33,7 @@ from debias_nli.data.names import (
 from .parts import are_parts, check_parts, read_parts
 from .sources import DataFile, enough_memory, list_files
 from .tables import HEAD_ROWS, Origin, Table
-from .text import TEXT, as_text
+from .text import TEXT, as_text, is_text
 from ..messages import InputError, check_choice, log
 
 # %% ../../nbs/source/data/09_reading.ipynb #b793808c
@@ -114,7 +114,7 @@ def _without_header(table: Table, found: dict[str, int], options: ReadOptions, l
 # %% ../../nbs/source/data/09_reading.ipynb #a89ca753
 def _check_one_name(table: Table, role: str, places: list[int]) -> None:
     columns = (table.frame.iloc[:, at] for at in places)
-    best, *others = (cells.fillna("").ne("") if cells.dtype == "str" else cells.notna() for cells in columns)
+    best, *others = (cells.fillna("").ne("") if is_text(cells) else cells.notna() for cells in columns)
     for other in others:
         if best.any() and other.any() and not (best & other).any():
             raise InputError(
@@ -275,7 +275,7 @@ def _joined(cell: Any) -> Any:
 
 def _sentences(table: Table, at: int, role: str) -> pd.Series:
     column = table.frame.iloc[:, at]
-    if column.dtype == "str":
+    if is_text(column):
         return column
     column = column.astype(object)
     if role == "premise":

@@ -30,7 +30,7 @@ from debias_nli.data.names import (
     roles_named,
 )
 from .sources import MAX_COLUMNS, MAX_LINE
-from .text import TEXT
+from .text import TEXT, is_text
 from ..messages import InputError, log
 
 # %% ../../nbs/source/data/04_tables.ipynb #a14c5116
@@ -81,7 +81,7 @@ def _length(cell: Any) -> int:
 def check_cells(table: Table) -> None:
     "Refuse a table in which one cell holds more text than the limit."
     for name, column in table.frame.select_dtypes(exclude="number").items():
-        lengths = column.str.len() if column.dtype == "str" else column.astype(object).map(_length)
+        lengths = column.str.len() if is_text(column) else column.astype(object).map(_length)
         if (long := lengths > MAX_LINE).any():
             raise InputError(
                 f"{table.title}, {table.where(long)}: the cell in {str(name)[:60]!r} is longer than the limit of "

@@ -17,3 +17,8 @@ TEXT: Any = object if pd.__version__.startswith("2.") else "str"
 def as_text(cells: Any) -> Any:
     "A column or a table as text."
     return cells.astype("str").where(cells.notna()) if TEXT is object else cells.astype(TEXT)
+
+
+def is_text(column: pd.Series) -> bool:
+    "Whether every cell that is not missing is text."
+    return pd.api.types.infer_dtype(column) == "string" if TEXT is object else column.dtype == TEXT

@@ -31,7 +31,7 @@ def _values(column: pd.Series) -> pd.Series:
         ranked = filled[sizes.sort_values().index]
         tenths = ranked.groupby((sizes.rank(method="min") - 1) * 10 // len(sizes))
         spans = tenths.transform("first") + " to " + tenths.transform("last")
-        return (values + "\0" + spans).fillna(values)
+        return (values + spans.map("\0{}".format)).fillna(values)
     if text.nunique() < len(text) / 5:
         return values
     return values.map(lambda cell: "\0".join([cell, *(f"…{run}…" for run in regex.findall(r"\p{L}+|\d+", cell))]))

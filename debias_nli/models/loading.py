@@ -23,7 +23,6 @@ from .bi_encoder import infersent
 from .experts import ExpertEnsemble, LinearExpert
 from .folders import is_ours, read_config
 from .neural_predictor import NeuralPredictor
-from .predictors import in_precision
 from .transformers import CrossEncoder, TwoWayCrossEncoder, transformer_bi_encoder
 
 # %% ../../nbs/source/models/16_loading.ipynb #dc341981
@@ -90,7 +89,8 @@ def load_predictor(
             raise InputError(f"{folder} records its own labels, so --labels does not apply to it.")
         try:
             with torch.random.fork_rng(devices=[]), enough_room(model, device):
-                return in_precision(_load_ours(folder, device, trust_remote_code), precision)
+                ours = _load_ours(folder, device, trust_remote_code)
+            return ours.with_precision(precision) if isinstance(ours, NeuralPredictor) else ours
         except (OSError, KeyError, RuntimeError, SafetensorError) as error:
             raise InputError(f"The model in {folder} is damaged or incomplete: {str(error).splitlines()[0]}") from None
     from debias_nli.models.hub import hub_predictor

@@ -42,7 +42,7 @@ def frontier_figure(
         for axes, (label, measure) in zip(grid[0], panels.items(), strict=True):
             markers = {method: itertools.cycle("os^Dv<>") for method in colours}
             for name, rows in lines:
-                method, settings = rows["method"].iloc[0], dict(list(rows.groupby("setting", dropna=False)))
+                method, settings = rows["method"].iloc[0], dict(iter(rows.groupby("setting", dropna=False)))
                 x, y = (
                     np.array([_point(part, *each) for part in settings.values()]).T
                     for each in (("accuracy", "test"), measure)
