@@ -1369,6 +1369,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                            'debias_nli/experiments/repair/mending.py'),
                                                        'debias_nli.experiments.repair.mending._order': ( 'source/experiments/repair/mending.html#_order',
                                                                                                          'debias_nli/experiments/repair/mending.py'),
+                                                       'debias_nli.experiments.repair.mending._thaw_attention': ( 'source/experiments/repair/mending.html#_thaw_attention',
+                                                                                                                  'debias_nli/experiments/repair/mending.py'),
                                                        'debias_nli.experiments.repair.mending.for_training': ( 'source/experiments/repair/mending.html#for_training',
                                                                                                                'debias_nli/experiments/repair/mending.py'),
                                                        'debias_nli.experiments.repair.mending.mend': ( 'source/experiments/repair/mending.html#mend',

@@ -237,6 +237,8 @@ def test_only_the_top_layers_and_the_head_are_trained(family):
     names = list(mending.weights_to_mend(AutoModelForSequenceClassification.from_config(config), layers=1))
     assert any(".1." in name for name in names)
     assert all(".1." in name or name.startswith(("classifi", "pooler")) for name in names)
+    assert any(name.endswith(("query.weight", "query_proj.weight", "q_proj.weight")) for name in names)
+    assert not any(name.endswith(("intermediate.dense.weight", "fc1.weight")) for name in names)
 
 
 def test_a_stored_repair_opens_whole():

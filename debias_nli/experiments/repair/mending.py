@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../../nbs/source/experiments/repair/05_mending.ipynb #0f611b2b
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -45,8 +46,14 @@ def mending_loss(
     return wrong.mean() + anchor * drift.mean()
 
 # %% ../../../nbs/source/experiments/repair/05_mending.ipynb #124d83ec
+def _thaw_attention(layers: nn.Module) -> None:
+    attends = {name: bool(re.search("attn|attention", name.lower())) for name, _ in layers.named_parameters()}
+    for name, weight in layers.named_parameters():
+        weight.requires_grad_(attends[name] or weight.ndim == 1 or not any(attends.values()))
+
+
 def weights_to_mend(model: nn.Module, layers: int | None) -> dict[str, nn.Parameter]:
-    "Freeze the embeddings, and all but the top `layers` of a transformer. Returns the rest, by name."
+    "Freeze the embeddings, and all of a transformer's stack but the attention, biases and norms of its top `layers`."
     model.requires_grad_(True)
     for name, module in model.named_modules():
         if isinstance(module, nn.Embedding) or "embeddings" in name:
@@ -55,7 +62,7 @@ def weights_to_mend(model: nn.Module, layers: int | None) -> dict[str, nn.Parame
     for owner in model.modules():
         for stack in (part for part in owner.children() if isinstance(part, nn.ModuleList) and len(part) == depth):
             owner.requires_grad_(False)  # DeBERTa keeps a norm here that feeds every layer
-            stack[-(layers or len(stack)) :].requires_grad_(True)
+            _thaw_attention(stack[-(layers or len(stack)) :])
     return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
 
 # %% ../../../nbs/source/experiments/repair/05_mending.ipynb #7df70123

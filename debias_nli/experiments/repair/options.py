@@ -17,6 +17,9 @@ from ...messages import check_choice
 from ...methods.options import check_options, option, option_fields
 
 # %% ../../../nbs/source/experiments/repair/01_options.ipynb #2b111eb4
+_RATE, _LSTM_RATE = 1.5e-4, 1e-3
+
+
 @dataclass
 class RepairOptions:
     "The options of `repair`."
@@ -25,15 +28,18 @@ class RepairOptions:
     batch_size: int = option(32, "pairs in a step, five eighths of them rewrites", low=4)
     learning_rate: float | None = option(
         None,
-        "the highest learning rate (default: 1e-4, less for a transformer wider than 768; 1e-3 for an LSTM)",
+        f"the highest learning rate (default: {_RATE}, less for a transformer wider than 768; {_LSTM_RATE} for an LSTM)",
         low=0,
         kind=float,
     )
     layers: int | None = option(
-        None, "how many of a transformer's top layers to train (default: half)", low=1, kind=int
+        None,
+        "in how many top layers to train a transformer's attention (default: half, and at least 6)",
+        low=1,
+        kind=int,
     )
     anchor: float = option(1.0, "the weight of the real pairs that hold the model to its own answers", low=0)
-    hypothesis_strength: float = option(1.0, "α, how much of the hypothesis-only expert to take out", low=0)
+    hypothesis_strength: float = option(0.7, "α, how much of the hypothesis-only expert to take out", low=0)
     overlap_strength: float = option(0.2, "β, how much of the overlap expert to take out", low=0)
     eval_rows: int = option(3000, "pairs sampled from each dev set, test set and suite; 0 for all", low=0)
     precision: str = option(
@@ -61,9 +67,10 @@ def check_given(given: Mapping[str, Any]) -> RepairOptions:
 def make_options(given: Mapping[str, Any], model: nn.Module, pairs: int) -> RepairOptions:
     "The options for this model and this many training pairs."
     options, config = check_given(given), transformer_config(model)
+    depth = getattr(config, "num_hidden_layers", 1)
     defaults: dict[str, Any] = {
         "steps": min(1000, max(100, 3 * pairs // options.batch_size)),
-        "learning_rate": 1e-4 * min(1, 768 / getattr(config, "hidden_size", 768)) ** 2 if config else 1e-3,
-        "layers": -(-getattr(config, "num_hidden_layers", 1) // 2),
+        "learning_rate": _RATE * min(1, 768 / getattr(config, "hidden_size", 768)) ** 2 if config else _LSTM_RATE,
+        "layers": max(-(-depth // 2), min(depth, 6)),
     }
     return replace(options, **{name: value for name, value in defaults.items() if getattr(options, name) is None})
