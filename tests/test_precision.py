@@ -22,7 +22,9 @@ def wide_model(family, tiny_electra):
     sizes |= {"vocab_size": len(tokenizer), "pooler_hidden_size": 128, "initializer_range": 0.08}
     torch.manual_seed(0)
     config = AutoConfig.for_model(family, id2label=dict(enumerate(names)), **sizes)
-    return AutoModelForSequenceClassification.from_config(config), tokenizer
+    model = AutoModelForSequenceClassification.from_config(config)
+    model.classifier.bias.data[1] = 3  # So that it has clear answers, which are not read again
+    return model, tokenizer
 
 
 @pytest.fixture(scope="module")
@@ -46,6 +48,17 @@ def test_fast_answers_are_close_and_leave_the_model_as_it_was(small_corpus, tiny
     before = exact(pairs)
     assert 1e-5 < np.abs(fast(pairs) - before).max() < 0.03
     assert (exact(pairs) == before).all()
+
+
+def test_a_close_call_is_read_exactly(small_corpus, tiny_electra):
+    model, pairs = wide_model("bert", tiny_electra), small_corpus["test"]
+    exact = as_predictor(model)
+    logits = np.log(exact(pairs))
+    model[0].classifier.bias.data[1] -= float(np.median(logits[:, 1] - logits[:, ::2].max(axis=1)) - np.log(2))
+    ordered = np.sort(before := exact(pairs), axis=1)
+    lead, is_exact = ordered[:, 2] / ordered[:, 1], np.abs(exact.with_precision("int8")(pairs) - before).max(1) < 1e-6
+    assert (lead < 1.9).any() and is_exact[lead < 1.9].all()
+    assert (lead > 2.1).any() and not is_exact[lead > 2.1].any()
 
 
 def test_the_integers_follow_a_repairs_strength(folder, small_corpus):
@@ -86,4 +99,4 @@ def test_what_cannot_be_done_is_said(folder, small_dls):
 def test_few_answers_of_a_hub_model_change(hub, real_data):
     pairs = load_corpus("snli", splits="dev")["dev"][:300]
     exact = load_predictor("cross-encoder/nli-MiniLM2-L6-H768", device="cpu")
-    assert (exact(pairs).argmax(axis=1) != exact.with_precision("fast")(pairs).argmax(axis=1)).mean() <= 0.02
+    assert (exact(pairs).argmax(axis=1) != exact.with_precision("fast")(pairs).argmax(axis=1)).mean() <= 0.01

@@ -30,14 +30,14 @@ options:
 training:
   --steps N             training steps (default: 1,000, or fewer for little data)
   --batch-size N        pairs in a step, five eighths of them rewrites (default: 32)
-  --learning-rate X     the highest learning rate (default: 1e-4, less for a transformer wider than 768; 1e-3 for an LSTM)
-  --layers N            how many of a transformer's top layers to train (default: half)
+  --learning-rate X     the highest learning rate (default: 0.00015, less for a model wider than 768; 0.001 for an LSTM)
+  --layers N            in how many top layers to train a transformer's attention (default: half, and at least 6)
   --anchor X            the weight of the real pairs that hold the model to its own answers (default: 1.0)
   --hypothesis-strength X
-                        α, how much of the hypothesis-only expert to take out (default: 1.0)
+                        α, how much of the hypothesis-only expert to take out (default: 0.7)
   --overlap-strength X  β, how much of the overlap expert to take out (default: 0.2)
   --eval-rows N         pairs sampled from each dev set, test set and suite; 0 for all (default: 3000)
-  --precision NAME      the number format of training: auto, fp32, bf16, fp16 (default: auto)
+  --precision NAME      the number format of training; fast is auto, and also predicts as `evaluate --precision fast` does: auto, fp32, bf16, fp16, fast (default: auto)
 
 loading the model:
   --labels A,B,C        a checkpoint's classes in its own order, when it calls them LABEL_0 and so on

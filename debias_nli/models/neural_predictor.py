@@ -22,7 +22,7 @@ from ..data.tokens import Tokenized
 from ..devices import plain_kernels
 from ..messages import InputError, log
 from .folders import can_save, new_folder, seal, withhold_weights
-from .number_formats import computing_in, prediction_precision
+from .number_formats import close_calls, computing_in, prediction_precision
 from .subtraction import subtract_bias
 
 # %% ../../nbs/source/models/14_neural_predictor.ipynb #9011855f
@@ -50,6 +50,10 @@ def _batches(tokenized: Tokenized, most_tokens: int = 4096) -> Iterator[np.ndarr
         start += size
 
 
+def _has_lstm(model: nn.Module) -> bool:
+    return any(isinstance(module, nn.RNNBase) for module in model.modules())
+
+
 def _in_parts(function: Callable[..., torch.Tensor], inputs: list[torch.Tensor], device: torch.device) -> torch.Tensor:
     "`function` of a batch or, if that fills the GPU's memory, of each half in turn."
     # The retry comes after the block, since the error holds on to the batch's memory.
@@ -65,8 +69,9 @@ def _apply(
     model: nn.Module, function: Callable[..., torch.Tensor], tokenized: Tokenized, precision: str = "fp32"
 ) -> torch.Tensor:
     device, outputs = next(model.parameters()).device, torch.empty(0, 0)
+    most_tokens = 4096 if device.type != "cpu" or _has_lstm(model) else min(4096, 1024 * torch.get_num_threads())
     with frozen(model), plain_kernels(device), computing_in(precision, device):
-        for rows in _batches(tokenized):
+        for rows in _batches(tokenized, most_tokens):
             found = _in_parts(function, list(tokenized.batch(rows)), device)
             if not len(outputs):
                 outputs = torch.empty(len(tokenized), found.shape[1])
@@ -101,8 +106,8 @@ class NeuralPredictor:
 
     def with_precision(self, precision: str) -> "NeuralPredictor":
         "The same model, predicting in `precision`: `exact`, `fast`, or a number format."
-        lstm = any(isinstance(module, nn.RNNBase) for module in self.model.modules())
-        return replace(self, precision=prediction_precision(precision, next(self.model.parameters()).device, lstm))
+        device = next(self.model.parameters()).device
+        return replace(self, precision=prediction_precision(precision, device, _has_lstm(self.model)))
 
     def __call__(self, pairs: pd.DataFrame) -> np.ndarray:
         if not {"premise", "hypothesis"} <= set(getattr(pairs, "columns", ())):
@@ -114,7 +119,11 @@ class NeuralPredictor:
         probabilities = _apply(self.model, self.model, tokenized, self.precision).double().softmax(dim=1).numpy()
         if self.precision != "fp32" and np.isnan(probabilities).any():
             raise InputError(f"In {self.precision}, some of this model's answers are NaN. Pass --precision exact.")
-        return subtract_bias(probabilities, self.expert(pairs), **self.subtract) if self.subtract else probabilities
+        if self.subtract:
+            probabilities = subtract_bias(probabilities, self.expert(pairs), **self.subtract)
+        if self.precision == "int8" and (close := close_calls(probabilities)).any():
+            probabilities[close] = replace(self, precision="fp32", cache_tokens=False)(pairs[close])
+        return probabilities
 
     def encode(self, pairs: pd.DataFrame) -> torch.Tensor:
         "The encoding of each hypothesis, made without its premise."

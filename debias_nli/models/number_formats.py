@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
@@ -63,6 +64,12 @@ def computing_in(precision: str, device: torch.device) -> AbstractContextManager
     "A block in which a model predicts in `precision`, from `prediction_precision`."
     half = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision)
     return torch.autocast(device.type, half) if half else _Int8() if precision == "int8" else nullcontext()
+
+# %% ../../nbs/source/models/13b_number_formats.ipynb #ec8df875
+def close_calls(probabilities: np.ndarray) -> np.ndarray:
+    "Which rows have no clear answer."
+    second, best = np.sort(probabilities, axis=1)[:, -2:].T
+    return best < 2 * second
 
 # %% ../../nbs/source/models/13b_number_formats.ipynb #b38ad69b
 def prediction_precision(precision: str, device: torch.device, lstm: bool = False) -> str:

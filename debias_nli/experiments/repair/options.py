@@ -28,7 +28,7 @@ class RepairOptions:
     batch_size: int = option(32, "pairs in a step, five eighths of them rewrites", low=4)
     learning_rate: float | None = option(
         None,
-        f"the highest learning rate (default: {_RATE}, less for a transformer wider than 768; {_LSTM_RATE} for an LSTM)",
+        f"the highest learning rate (default: {_RATE}, less for a model wider than 768; {_LSTM_RATE} for an LSTM)",
         low=0,
         kind=float,
     )
