@@ -69,8 +69,8 @@ def test_the_integers_follow_a_repairs_strength(folder, small_corpus):
     subject.mark_trained()
     for strength in (1.0, 0.0, 1.0):
         subject.set_strength(strength)
-        assert np.abs(fast(pairs) - subject.predictor(pairs)).max() < 0.03
-    assert np.abs(fast(pairs) - before).max() > 0.1
+        assert np.abs(np.log(fast(pairs) / subject.predictor(pairs))).max() < 0.1
+    assert np.abs(np.log(fast(pairs) / before)).max() > 0.3
 
 
 def test_each_command_takes_it_and_the_result_records_it(cli, folder, small_corpus, tmp_path):
