@@ -8,6 +8,7 @@ __all__ = ['PRECISIONS', 'pick_device', 'pick_precision']
 # %% ../nbs/source/basics/07_devices.ipynb #591c6853
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 
@@ -57,14 +58,15 @@ def plain_kernels(device: torch.device) -> Iterator[None]:
     if device.type != "cuda":
         yield
         return
-    rnn, cuda = torch.backends.cudnn.rnn, torch.backends.cuda
-    precision, attention = rnn.fp32_precision, cuda.cudnn_sdp_enabled()
-    rnn.fp32_precision = "ieee"
+    # In PyTorch 2.9, a module of the same name hides the public switch, `torch.backends.cudnn.rnn`.
+    set_precision, cuda = partial(torch._C._set_fp32_precision_setter, "cuda", "rnn"), torch.backends.cuda
+    precision, attention = torch._C._get_fp32_precision_getter("cuda", "rnn"), cuda.cudnn_sdp_enabled()
+    set_precision("ieee")
     cuda.enable_cudnn_sdp(False)
     try:
         yield
     finally:
-        rnn.fp32_precision = precision
+        set_precision(precision)
         cuda.enable_cudnn_sdp(attention)
 
 # %% ../nbs/source/basics/07_devices.ipynb #2d3bbade

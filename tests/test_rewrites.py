@@ -250,3 +250,11 @@ def test_the_pages_that_need_the_parser_run(parser, pages):
     command = [Path(sys.executable).with_name("nbdev-test"), SOURCE / pages, "--n-workers", "0"]
     done = subprocess.run([*command, "--flags", "slow", "--ignore-fname", "none"], capture_output=True, text=True)
     assert "Success" in done.stdout, done.stdout + done.stderr
+
+
+def test_a_passive_with_get_is_denied_with_do(parser):
+    clause = clause_of("The thief got arrested by the police.")
+    denials = [clause.say(negation=word) for word in ("not", "n't", "never")]
+    assert denials == [
+        f"The thief {words} arrested by the police." for words in ("did not get", "didn't get", "never got")
+    ]

@@ -80,6 +80,6 @@ def open_model(config: RunConfig, dls: PairLoaders, folder: Path) -> Any:
 
 def open_untouched(config: RunConfig, dls: PairLoaders) -> Any:
     "The checkpoint that training starts from, as `load_predictor` gives it."
-    trust = {"trust_remote_code": config.trust_remote_code, "allow_pickle": config.allow_pickle}
+    trust: dict[str, Any] = {"trust_remote_code": config.trust_remote_code, "allow_pickle": config.allow_pickle}
     name = getattr(dls.architecture, "name", config.model)  # A worker has its own copy of a local folder
     return load_predictor(name, labels=config.class_names, device=dls.device, **trust)

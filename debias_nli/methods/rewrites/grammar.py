@@ -169,9 +169,10 @@ class Clause:
     def predicate(self, subject: Phrase, negation: str = "", edit: Edit | None = None) -> str:
         "All but the subject. `negation` is not, n't, or an adverb such as never."
         verb, tail = conjugate(self.finite, subject, self.past), text_of(self.tail, edit)
+        takes_negation = self.has_auxiliary and self.finite != "get"  # "Got caught" is denied with "did"
         if negation not in ("not", "n't"):
-            return f"{verb} {negation} {tail}" if self.has_auxiliary else f"{negation} {verb} {tail}"
-        if not self.has_auxiliary:
+            return f"{verb} {negation} {tail}" if takes_negation else f"{negation} {verb} {tail}"
+        if not takes_negation:
             verb, tail = conjugate("do", subject, self.past), f"{self.finite} {tail}"
         denial = f"{verb} not" if negation == "not" else f"{verb}n't"
         irregular = {"can not": "cannot", "cann't": "can't", "willn't": "won't", "amn't": "am not"}

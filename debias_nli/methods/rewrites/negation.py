@@ -109,7 +109,7 @@ def one_or_both(clause: Clause, material: Material) -> Rewritten:
     if not is_fit or not (someone := material.other_person(clause.verb.doc)):
         return
     first, second = rng.sample([replace(clause.subject, after="").definite(), someone.definite()], 2)
-    echo = conjugate(clause.finite if clause.has_auxiliary else "do", second, clause.past)
+    echo = conjugate(clause.finite if clause.has_auxiliary and clause.finite != "get" else "do", second, clause.past)
     nobody = Phrase("", rng.choice(["nobody", "no one"]), "", is_name=True)
     premise, truths = rng.choice(
         [

@@ -54,7 +54,7 @@ def _claims(own: int, other: int, spell: Spelling) -> list[tuple[str, str]]:
     return claims_about(spell.exact(own), own, spell)
 
 # %% ../../../nbs/source/methods/rewrites/17_tallies.ipynb #38d3ba15
-_CROWDS = [
+_CROWDS: list[tuple[str, ...]] = [
     ("person", "man", "woman", "child"),
     ("child", "boy", "girl", "teacher"),
     ("person", "adult", "child", "tourist"),
