@@ -7,8 +7,7 @@ __all__ = ['PRECISIONS', 'pick_device', 'pick_precision']
 
 # %% ../nbs/source/basics/07_devices.ipynb #591c6853
 from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
+from contextlib import ExitStack, contextmanager, suppress
 
 import torch
 
@@ -58,16 +57,14 @@ def plain_kernels(device: torch.device) -> Iterator[None]:
     if device.type != "cuda":
         yield
         return
-    # In PyTorch 2.9, a module of the same name hides the public switch, `torch.backends.cudnn.rnn`.
-    set_precision, cuda = partial(torch._C._set_fp32_precision_setter, "cuda", "rnn"), torch.backends.cuda
-    precision, attention = torch._C._get_fp32_precision_getter("cuda", "rnn"), cuda.cudnn_sdp_enabled()
-    set_precision("ieee")
-    cuda.enable_cudnn_sdp(False)
-    try:
+    cudnn, cuda = torch.backends.cudnn, torch.backends.cuda
+    with ExitStack() as restore:
+        with suppress(RuntimeError):  # The user has set each operation's precision, and that stands
+            restore.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
+            cudnn.allow_tf32 = False
+        restore.callback(cuda.enable_cudnn_sdp, cuda.cudnn_sdp_enabled())
+        cuda.enable_cudnn_sdp(False)
         yield
-    finally:
-        set_precision(precision)
-        cuda.enable_cudnn_sdp(attention)
 
 # %% ../nbs/source/basics/07_devices.ipynb #2d3bbade
 @contextmanager

@@ -9,9 +9,9 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
-from debias_nli import InputError, as_predictor, load_corpus, load_predictor, nli_learner
+from debias_nli import InputError, as_predictor, check, evaluate, load_corpus, load_predictor, nli_learner, predict
 from debias_nli.experiments.repair.subject import Subject
-from debias_nli.models.number_formats import int8_linear
+from debias_nli.models.number_formats import computing_in
 
 pytestmark = pytest.mark.skipif(platform.machine().lower() not in ("x86_64", "amd64"), reason="int8 needs an x86 CPU")
 
@@ -38,7 +38,29 @@ def folder(tiny_electra, tmp_path_factory):
 def test_the_product_of_the_largest_integers_does_not_overflow():
     signs = torch.randint(2, (2, 128, 4096)) * 2.0 - 1
     signs[:, 0] = 1
-    torch.testing.assert_close(int8_linear(*signs), signs[0] @ signs[1].T, atol=1e-2, rtol=1e-5)
+    with computing_in("int8", torch.device("cpu")):
+        product = torch.nn.functional.linear(signs[0], torch.nn.Parameter(signs[1], requires_grad=False))
+    torch.testing.assert_close(product, signs[0] @ signs[1].T, atol=1e-2, rtol=1e-5)
+
+
+def test_the_integers_follow_training():
+    layer, states = torch.nn.Linear(128, 128), torch.randn(4, 128)
+    optimizer = torch.optim.AdamW(layer.parameters(), lr=0.1, fused=True)
+    for _ in range(2):
+        with torch.no_grad(), computing_in("int8", torch.device("cpu")):
+            rounded = layer(states)
+        assert 0 < (rounded - layer(states)).norm() < 0.03 * rounded.norm()
+        layer(states).sum().backward()
+        optimizer.step()
+
+
+def test_the_functions_take_it_as_the_commands_do(folder, small_corpus):
+    pairs = small_corpus["test"]
+    assert evaluate(folder, pairs, precision="fast").record["model"]["predicted_in"] == "int8"
+    assert [
+        each["predicted_in"] for each in check(folder, suites=["numeric"], precision="fast").record["models"].values()
+    ] == ["int8"]
+    assert not predict(folder, pairs, precision="fast").equals(predict(folder, pairs))
 
 
 @pytest.mark.parametrize("family", ["bert", "deberta-v2"])

@@ -280,12 +280,15 @@ def evaluate(
     download: bool = True,  # Whether to fetch a corpus that is not on disk
     labels: Sequence[str] | None = None,  # A model's classes in its own order, where it does not name them
     batch_size: int | None = None,  # The most pairs to give a function at once; by default, all
+    precision: str | None = None,  # For a network: `exact`, or `fast`, which may change a few answers
     **read_options: Any,  # Passed to `read_pairs`, for `data` and `expert` alike
 ) -> Evaluation | TransferEvaluation | Comparison:
     "Measure a model's accuracy, its calibration and its reliance on the bias, or compare several models."
     check_read_options(read_options)
     one_set = None if isinstance(data, str) and data == "transfer" else _Data(data, download, read_options)
-    predictors = named_predictors(model, labels=labels, batch_size=batch_size, **answer_options(read_options))
+    predictors = named_predictors(
+        model, labels=labels, batch_size=batch_size, precision=precision, **answer_options(read_options)
+    )
     by = [by] if isinstance(by, str) else list(dict.fromkeys(by or ()))
     how = split, _chosen_expert(expert, predictors, download, read_options), three_way, by
     sets = {"": _Scoring(predictors, one_set, *how)} if one_set else _transfer_sets(predictors, download, *how, False)

@@ -118,7 +118,7 @@ class NeuralPredictor:
         self.truncated = tokenized.truncated
         probabilities = _apply(self.model, self.model, tokenized, self.precision).double().softmax(dim=1).numpy()
         if self.precision != "fp32" and np.isnan(probabilities).any():
-            raise InputError(f"In {self.precision}, some of this model's answers are NaN. Pass --precision exact.")
+            raise InputError(f"In {self.precision}, some of this model's answers are NaN. Pass --precision fp32.")
         if self.subtract:
             probabilities = subtract_bias(probabilities, self.expert(pairs), **self.subtract)
         if self.precision == "int8" and (close := close_calls(probabilities)).any():

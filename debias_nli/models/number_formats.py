@@ -9,6 +9,7 @@ __all__ = []
 import platform
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +23,7 @@ from ..messages import InputError, check_choice
 
 # %% ../../nbs/source/models/13b_number_formats.ipynb #0e66d7da
 class _Rounded(NamedTuple):
-    version: tuple[int, int]
+    sums: torch.Tensor  # Of the rows that were rounded
     packed: torch.Tensor
     scales: torch.Tensor
 
@@ -32,20 +33,20 @@ _ROUNDED = WeakIdKeyDictionary()
 
 def _rounded(weight: torch.Tensor) -> _Rounded:
     "`weight` as integers. They are kept until it changes."
-    version = weight._version, weight.data_ptr()
-    if weight not in _ROUNDED or _ROUNDED[weight].version != version:
+    sums = weight.detach().sum(dim=1)  # A fused optimiser leaves no other trace of its step
+    if weight not in _ROUNDED or not torch.equal(_ROUNDED[weight].sums, sums):
         scales = weight.detach().abs().amax(dim=1).clamp_min(1e-20) / 63
         whole = (weight.detach() / scales[:, None]).round().to(torch.int8)
-        _ROUNDED[weight] = _Rounded(version, torch.ops.onednn.qlinear_prepack(whole, None), scales)
+        _ROUNDED[weight] = _Rounded(sums, torch.ops.onednn.qlinear_prepack(whole, None), scales)
     return _ROUNDED[weight]
 
 # %% ../../nbs/source/models/13b_number_formats.ipynb #b5cab2c9
-def int8_linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+def _int8_linear(input: torch.Tensor, weight: _Rounded, bias: torch.Tensor | None = None) -> torch.Tensor:
     "`F.linear`, by oneDNN's product of integers."
-    rows, (_, packed, weight_scales) = input.reshape(-1, input.shape[-1]), _rounded(weight)
+    rows, (_, packed, weight_scales) = input.reshape(-1, input.shape[-1]), weight
     scales = torch.maximum(rows.amax(dim=1, keepdim=True), -rows.amin(dim=1, keepdim=True)).clamp_min(1e-20) / 127
     whole = torch.addcmul(rows.new_tensor(128.5), rows, 1 / scales).to(torch.uint8)  # The cast rounds down
-    zeros = torch.zeros(len(weight), dtype=torch.long)
+    zeros = torch.zeros(len(weight_scales), dtype=torch.long)
     product = torch.ops.onednn.qlinear_pointwise(
         whole, 1.0, 128, packed, weight_scales, zeros, None, 1.0, 0, torch.float32, "none", [], ""
     )
@@ -54,10 +55,16 @@ def int8_linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | 
 
 # %% ../../nbs/source/models/13b_number_formats.ipynb #28e273f6
 class _Int8(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.rounded = cache(_rounded)  # Nothing is trained within a block
+
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         weight = args[1] if function is F.linear and len(args) > 1 else None
         is_large = isinstance(weight, torch.nn.Parameter) and weight.dtype == torch.float32 and min(weight.shape) >= 128
-        return (int8_linear if is_large and args[0].numel() else function)(*args, **kwargs or {})
+        if is_large and args[0].numel():
+            function, args = _int8_linear, (args[0], self.rounded(args[1]), *args[2:])
+        return function(*args, **kwargs or {})
 
 
 def computing_in(precision: str, device: torch.device) -> AbstractContextManager[Any]:

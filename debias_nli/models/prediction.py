@@ -27,12 +27,13 @@ def predict(
     *,
     labels: Sequence[str] | None = None,  # A model's classes in its own order, where it does not name them
     batch_size: int | None = None,  # The most pairs to give a function at once; by default, all
+    precision: str | None = None,  # For a network: `exact`, or `fast`, which may change a few answers
     **read_options: Any,  # For `read_pairs`
 ) -> pd.DataFrame:
     "The input's columns, then `prediction`, then a probability for each label."
     check_read_options(read_options)
     pairs = read_pairs(data, labelled=False, **read_options)
-    predictor = as_predictor(model, labels=labels, batch_size=batch_size)
+    predictor = as_predictor(model, labels=labels, batch_size=batch_size, precision=precision)
     probabilities, classes = ask(predictor, pairs)
     if empty := count_empty(pairs):
         log.warning(f"{empty:,} of the pairs have an empty sentence.")

@@ -76,7 +76,7 @@ class _Parcel:
 
     def __init__(self, contents: Any, device: torch.device) -> None:
         self.packed, self.source = io.BytesIO(), str(device)
-        torch.save(contents, self.packed)
+        torch.save(contents, self.packed, pickle_protocol=4)  # The default holds no checkpoint over 4 GB
 
     def opened_on(self, device: torch.device) -> Any:
         self.packed.seek(0)

@@ -114,10 +114,11 @@ def check(
     seed: int = 0,  # Decides the words of the cases
     labels: Sequence[str] | None = None,  # A model's classes in its own order, where it does not name them
     batch_size: int | None = None,  # The most pairs to give a function at once; by default, all
+    precision: str | None = None,  # For a network: `exact`, or `fast`, which may change a few answers
 ) -> CheckResult:
     "Run the behavioural suites on `models`, beside three controls."
     table = select_cases(cases, suites=suites, perturb=perturb, seed=seed)
-    predictors = named_predictors(models, labels=labels, batch_size=batch_size)
+    predictors = named_predictors(models, labels=labels, batch_size=batch_size, precision=precision)
     for name in predictors:
         if name.endswith(" (control)"):
             raise InputError(f"The name {name!r} would pass for one of the controls; choose another.")
