@@ -69,7 +69,8 @@ def test_the_model_is_a_drop_in_and_the_figures_are_its_own(repaired, original):
     assert (row.fixed, row.broken) == ((is_right & ~was_right).sum(), (was_right & ~is_right).sum())
     results = pd.read_csv(repaired.folder / "results.csv").set_index(["method", "dataset", "split", "metric"])["value"]
     assert results["repaired", "demo", "test", "accuracy"] == pytest.approx(is_right.mean())
-    assert repaired.table.query("part == 'rewrites'")["change"].mean() > 0.1
+    fixed, broken = repaired.table.query("part == 'rewrites'")[["fixed", "broken"]].sum()
+    assert fixed > 1.5 * broken > 0
 
     old, new = weights(original), weights(repaired.model)
     changed = {name for name in old if not torch.equal(old[name], new[name])}
