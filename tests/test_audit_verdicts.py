@@ -53,7 +53,7 @@ CUED = {
 }
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore:.*deprecated - use")  # The oldest matplotlib, of a new pyparsing
 @pytest.mark.parametrize("kind", CUED)
 def test_a_cue_is_found_whatever_it_is_made_of(kind):
     found = audit(CUED[kind])

@@ -20,6 +20,7 @@ from .originals import Originals
 from .outcome import fresh_audit, measure_bias
 from .outputs import check_output_kind, output_paths
 from ..data.splits import data_name
+from ..data.text import TEXT
 from ..measure.audit import audit_record
 from ..measure.columns import giveaway_columns
 from ..measure.findings import column_findings, data_word
@@ -67,7 +68,7 @@ def _for_every_row(originals: Originals, columns: pd.DataFrame) -> pd.DataFrame:
         spellings = originals.spellings()
         suggested = [spellings.get(label, label) if label else None for label in columns["suggested_label"]]
         numbered = all(isinstance(cell, int | np.integer | None) for cell in [*suggested, *spellings.values()])
-        columns = columns.assign(suggested_label=pd.array(suggested, "Int64" if numbered else "str"))
+        columns = columns.assign(suggested_label=pd.array(suggested, "Int64" if numbered else TEXT))
     columns = columns.astype(dict.fromkeys(columns.select_dtypes(bool), "boolean") | {"review_rank": "Int64"})
     columns = columns.set_axis(originals.places).reindex(range(originals.size)).round(4)
     return columns.assign(reason=columns["reason"].fillna("no gold label").astype("str"))

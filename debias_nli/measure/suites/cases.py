@@ -68,7 +68,8 @@ def make_cases(
 
 
 def _in_order(cases: pd.DataFrame) -> pd.DataFrame:
-    return cases.reindex(columns=_COLUMNS).astype({column: "str" for column in _COLUMNS if column != "group"})
+    cases = cases.reindex(columns=_COLUMNS)
+    return cases.assign(**{column: as_text(cases[column]) for column in _COLUMNS if column != "group"})
 
 # %% ../../../nbs/source/measure/suites/20_cases.ipynb #dbfec51d
 def write_cases(cases: pd.DataFrame, path: str | Path) -> None:
