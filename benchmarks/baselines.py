@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from harness import Work, clock
 from torch import nn
-from torch.nn.utils.rnn import pack_padded_sequence, pad_sequence
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence, pad_sequence
 from torch.utils.data import DataLoader
 
 from debias_nli.data.batches import PairDataset
@@ -26,6 +26,8 @@ DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 def plain_head(inputs: int, kind: str) -> nn.Module:
     if kind == "linear":
         return nn.Linear(inputs, 3)
+    if kind == "mlp":
+        return nn.Sequential(nn.Linear(inputs, 512), nn.Tanh(), nn.Linear(512, 512), nn.Tanh(), nn.Linear(512, 3))
     return nn.Sequential(nn.Linear(inputs, 512), nn.Linear(512, 512), nn.Linear(512, 3))
 
 
@@ -43,16 +45,32 @@ class PlainInferSent(nn.Module):
         vectors = self.embedding(tokens.to(self.embedding.weight.device))
         return self.lstm(pack_padded_sequence(vectors, lengths, batch_first=True, enforce_sorted=False))[1][0][0]
 
+    def classify(self, premise: torch.Tensor, hypothesis: torch.Tensor) -> torch.Tensor:
+        features = [hypothesis, premise, (hypothesis - premise).abs(), hypothesis * premise]
+        return self.classifier(torch.cat(features, dim=1))
+
     def loss(self, premises: Any, hypotheses: Any, labels: torch.Tensor, encode_again: bool = False) -> torch.Tensor:
         share, labels = 0.5 / len(self.adversaries), labels.to(self.embedding.weight.device)
         encoded = self.encode(*hypotheses)
         premise, hypothesis = (scale_gradient(part, 1 - share) for part in (self.encode(*premises), encoded))
-        features = torch.cat([hypothesis, premise, (hypothesis - premise).abs(), hypothesis * premise], dim=1)
-        loss = F.cross_entropy(self.classifier(features), labels)
+        loss = F.cross_entropy(self.classify(premise, hypothesis), labels)
         for adversary in self.adversaries:
             seen = self.encode(*hypotheses) if encode_again else encoded
             loss = loss + F.cross_entropy(adversary(scale_gradient(seen, -share)), labels)
         return loss
+
+
+class PlainDefaults(PlainInferSent):
+    """The same with the defaults of `run --model lstm`: max pooling, and a classifier with activations."""
+
+    def __init__(self, vectors: torch.Tensor, dim: int, head: str, adversaries: int = 20) -> None:
+        super().__init__(vectors, dim, head, adversaries)
+        self.classifier = plain_head(4 * dim, "mlp")
+
+    def encode(self, tokens: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
+        vectors = self.embedding(tokens.to(self.embedding.weight.device))
+        states = self.lstm(pack_padded_sequence(vectors, lengths, batch_first=True, enforce_sorted=False))[0]
+        return pad_packed_sequence(states, padding_value=-torch.inf)[0].max(dim=0).values
 
 
 def _padded(sentences: Any) -> tuple[torch.Tensor, torch.Tensor]:
@@ -75,9 +93,27 @@ def _autocast(device: str, precision: str) -> Any:
 def plain_loop(
     data: PairDataset, vectors: torch.Tensor, dim: int, head: str, device: str, precision: str, again: bool = False
 ) -> Work:
-    model, loader = PlainInferSent(vectors, dim, head).to(device), plain_loader(data)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.01, fused=True)
+    model = PlainInferSent(vectors, dim, head).to(device)
+    return _epoch(model, torch.optim.SGD(model.parameters(), lr=0.01, fused=True), data, device, precision, again)
 
+
+def plain_adam_loop(data: PairDataset, dev: PairDataset, vectors: torch.Tensor, device: str, precision: str) -> Work:
+    """An epoch with twenty linear adversaries, and then the dev accuracy."""
+    model, dev_loader = PlainDefaults(vectors, 256, "linear").to(device), plain_loader(dev)
+    epoch = _epoch(model, torch.optim.Adam(model.parameters(), fused=True), data, device, precision)
+
+    def work(number: int) -> tuple[float, None]:
+        epoch(number)
+        with torch.no_grad(), _autocast(device, precision):
+            for premises, hypotheses, labels in dev_loader:
+                (model.classify(model.encode(*premises), model.encode(*hypotheses)).argmax(dim=1).cpu() == labels).sum()
+        return len(data), None
+
+    return work
+
+
+def _epoch(model: Any, optimizer: Any, data: PairDataset, device: str, precision: str, again: bool = False) -> Work:
+    loader = plain_loader(data)
     scaler = torch.amp.GradScaler(torch.device(device).type, enabled=precision == "fp16")
 
     def step(batch: Any, again: bool) -> None:

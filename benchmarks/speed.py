@@ -2,15 +2,13 @@
 
     make bench [DEVICE=cuda] [BENCH="--only lstm-256 --precision bf16"]
 
-Takes about twenty minutes on two cores, and needs the machine to itself. Writes speed*.csv and speed.json.
+Takes about an hour on two cores, and needs the machine to itself. Writes speed*.csv and speed.json.
 """
 
 import argparse
 import os
-import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -19,11 +17,13 @@ from typing import Any
 import baselines
 import numpy as np
 import ours
+import outside
 import pandas as pd
 import torch
 from harness import Contender, Work, interleave, medians, own_process, ratio
 
-from debias_nli import demo_corpus, load_corpus, nli_dataloaders, nli_learner
+from debias_nli import demo_corpus, load_corpus, nli_dataloaders, nli_learner, write_pairs
+from debias_nli.cli import COMMANDS
 from debias_nli.data.batches import PairDataset, PairLoaders
 from debias_nli.data.splits import fingerprint
 from debias_nli.devices import pick_device
@@ -58,6 +58,10 @@ TARGETS = [
     ("runtimes", "ours, exact", "ONNX Runtime, fp32", 1.3),
     ("runtimes", "ours, fast", "ONNX Runtime, int8", 1),
     ("runtimes", "ours, fast", "ours, exact", np.nan),
+    ("epoch", "run", "plain Adam loop", 2.5),
+    *[("help", f"{name} --help", "--help", 1 / 5) for name in COMMANDS],
+    *[("starting", f"predict, {kind}", "import torch, pandas", 1 / 1.4) for kind in ("word pieces", "words")],
+    ("demo", "default threads", "one thread", 1 / 1.3),
 ]
 
 
@@ -210,16 +214,52 @@ class Benchmarks:
             self.changed.loc[at] = "runtimes", name, len(answers), int((answers != given["ours, exact"]).sum())
         return turns
 
+    def _from_outside(self, work: str, contenders: list[Contender], rounds: int) -> pd.DataFrame:
+        turns = self._race(work, contenders, rounds, apart=False)
+        return turns.assign(peak_mb=np.nan, device_peak_mb=np.nan)  # They would be the launcher's
+
+    def _commands(self, work: str, commands: dict[str, list[str]]) -> pd.DataFrame:
+        contenders = [Contender(name, partial(outside.command, words), "runs/min") for name, words in commands.items()]
+        return self._from_outside(work, contenders, 7)
+
+    def epoch(self) -> pd.DataFrame:
+        # A fifth of the sample, with the share of dev pairs that all of it has.
+        data, folder = some_premises(self.dls, self.dls.train.n // 5), self.scratch / "fifth"
+        dev = PairDataset(self.corpus["dev"][: len(self.corpus["dev"]) // 5], self.dls.tokenizer, self.dls.labels)
+        for name, pairs in {"train": data.pairs, "dev": dev.pairs, "test": self.corpus["test"][:100]}.items():
+            write_pairs(pairs, folder / f"{name}.jsonl")
+        words = ["--model", "lstm", "--methods", "adversarial", "--adversaries", "20", "--adversarial.head", "linear", "--batch-size", "64"]
+        words += ["--data", str(folder), "--out", str(self.scratch / "run"), "--probe-rows", "0"]
+        words += ["--device", self.device, "--precision", self.precision, *["--vectors", "learned"] * self.miniature]
+        plain = partial(baselines.plain_adam_loop, data, dev, self.dls.vectors, self.device, self.precision)
+        run = partial(outside.second_epoch, words, len(data), self.threads)
+        # `run` warms up on its first epoch.
+        return self._from_outside("epoch", [Contender("run", run, rounds=3), Contender("plain Adam loop", plain)], 3)
+
     def help(self) -> pd.DataFrame:
-        rows, names = [], {"work": "help", "contender": "debias-nli --help", "unit": "s"}
-        for number in range(9):
-            started = time.perf_counter()
-            subprocess.run([Path(sys.executable).with_name("debias-nli"), "--help"], check=True, capture_output=True)
-            rows.append(names | {"round": number, "rate": time.perf_counter() - started})
-        return pd.DataFrame(rows).assign(peak_mb=np.nan, device_peak_mb=np.nan)
+        names = ["--help", *(f"{name} --help" for name in COMMANDS)]
+        return self._commands("help", {name: [outside.DEBIAS_NLI, *name.split()] for name in names})
+
+    def starting(self) -> pd.DataFrame:
+        commands = {"import torch, pandas": [sys.executable, "-c", "import torch, pandas"]}
+        write_pairs(self.corpus["dev"][:30], file := self.scratch / "thirty.csv")
+        learned = nli_dataloaders({name: pairs[:5000] for name, pairs in self.corpus.items()}, vectors="learned")
+        for kind, dls in {"word pieces": self.dls, "words": learned}.items():
+            nli_learner(dls).to_predictor().save(self.scratch / kind)
+            commands[f"predict, {kind}"] = [outside.DEBIAS_NLI, "predict", str(self.scratch / kind), str(file)]
+        return self._commands("starting", commands)
+
+    def demo(self) -> pd.DataFrame:
+        words = [outside.DEBIAS_NLI, "run", "--out", str(self.scratch / "demo"), "--overwrite"]
+        contenders = [
+            Contender(name, partial(outside.command, words, threads, busy=2), "runs/min", rounds=1)
+            for name, threads in {"default threads": None, "one thread": 1}.items()
+        ]
+        return self._from_outside("demo", contenders, 1)
 
 
-WORKS = ["lstm-256", "lstm-2048", "experts", "probes", "transformer", "predicting", "runtimes", "help"]
+WORKS = ["lstm-256", "lstm-2048", "experts", "probes", "transformer", "predicting", "runtimes"]
+WORKS += ["epoch", "help", "starting", "demo"]
 
 
 def save(folder: Path, tables: dict[str, pd.DataFrame], record: dict[str, Any], works: list[str]) -> None:

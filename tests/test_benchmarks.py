@@ -17,22 +17,22 @@ def importable(monkeypatch):
 
 
 def copy_head(heads, number, plain):
-    for weight, bias, layer in zip(heads.weights, heads.biases, plain, strict=True):
+    layers = [layer for layer in plain if isinstance(layer, torch.nn.Linear)]
+    for weight, bias, layer in zip(heads.weights, heads.biases, layers, strict=True):
         layer.load_state_dict({"weight": weight[number].T, "bias": bias[number, 0]})
 
 
-@pytest.mark.parametrize("again", [False, True])
-def test_the_plain_loop_trains_the_same_model(small_dls, again):
+@pytest.mark.parametrize(("again", "as_in_the_paper"), [(False, True), (True, True), (False, False)])
+def test_the_plain_loop_trains_the_same_model(small_dls, again, as_in_the_paper):
     import baselines
     import ours
     from speed import PAPER_MODEL
 
     data, vectors = small_dls.train_ds, torch.randn(len(small_dls.tokenizer.words), 6)
-    options = PAPER_MODEL | {"dim": 5, "adversaries": 2, "batch_size": len(data), "precision": "fp32"}
-    learn, plain = (
-        ours.learner(data, vectors, "cpu", "adversarial", options),
-        baselines.PlainInferSent(vectors, 5, "stacked", 2),
-    )
+    options = PAPER_MODEL if as_in_the_paper else {"model": "lstm", "adversarial.head": "stacked"}
+    options = options | {"dim": 5, "adversaries": 2, "batch_size": len(data), "precision": "fp32"}
+    learn = ours.learner(data, vectors, "cpu", "adversarial", options)
+    plain = (baselines.PlainInferSent if as_in_the_paper else baselines.PlainDefaults)(vectors, 5, "stacked", 2)
     lstm = learn.model.encoder.directions[0]
     plain.lstm.load_state_dict(lstm.state_dict())
     copy_head(learn.model.head, 0, plain.classifier)
@@ -66,6 +66,15 @@ def test_ratios_are_taken_within_a_round():
     rows = [("work", name, number, rate) for name in rates for number, rate in enumerate(rates[name])]
     turns = pd.DataFrame(rows, columns=["work", "contender", "round", "rate"])
     assert ratio(turns, "work", "ours", "theirs") == {"ratio": 2, "low": 2, "high": 3}
+
+
+@pytest.mark.slow
+def test_an_epoch_is_timed_between_the_lines_that_run_prints(tmp_path):
+    from outside import second_epoch
+
+    words = ["--methods", "baseline", "--train-rows", "300", "--out", str(tmp_path)]
+    pairs, seconds = second_epoch(words, 300, 1)(0)
+    assert pairs == 300 and seconds > 0
 
 
 def test_trainings_agree_only_if_their_changes_match_in_direction_and_size(monkeypatch):

@@ -92,6 +92,23 @@ def test_the_stored_help_is_the_parsers_own():
     )
 
 
+def test_predicting_with_an_lstm_imports_nothing_for_training(small_dls, small_corpus, tmp_path):
+    from debias_nli import fit_expert, nli_learner
+
+    predictor = nli_learner(small_dls).to_predictor()
+    predictor.expert = fit_expert(small_corpus["train"])
+    predictor.save(tmp_path / "model")
+    small_corpus["test"][:3].to_csv(tmp_path / "pairs.csv", index=False)
+    script = """
+import sys
+from debias_nli import cli
+status = cli.main(["predict", "model", "pairs.csv", "--out", "answers.csv"])
+print(status, sorted({"sklearn", "scipy.stats", "fastai", "transformers", "matplotlib"} & set(sys.modules)))
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True, text=True, cwd=tmp_path)
+    assert done.stdout.splitlines()[-1] == "0 []"
+
+
 def test_no_commands_help_imports_a_large_library(capsys, monkeypatch):
     script = """
 import contextlib, io, json, sys

@@ -8,12 +8,12 @@ __all__ = []
 # %% ../../nbs/source/models/03_cuts.ipynb #9015e2ca
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import regex
 from scipy import sparse
-from sklearn.feature_extraction.text import CountVectorizer
 
 # %% ../../nbs/source/models/03_cuts.ipynb #903d45b3
 _LETTER = r"[\w--[\p{lb=ID}\p{lb=CJ}\p{lb=SA}\p{Hangul}]]"
@@ -65,6 +65,13 @@ def feature_values(names: Sequence[str]) -> np.ndarray:
     return np.array([0.3 if " " in name else 0.15 if name[0] == "~" != name else 0.4 for name in names], np.float32)
 
 
+def presence_counter(cut: Callable[[str], list[str]] = text_features, **options: Any) -> Any:
+    "scikit-learn's counter of whether a sentence has each feature."
+    from sklearn.feature_extraction.text import CountVectorizer  # Takes a second, which most predictions can save
+
+    return CountVectorizer(analyzer=cut, binary=True, **options)
+
+
 def presence(
     sentences: pd.Series,
     cut: Callable[[str], list[str]] = text_features,
@@ -72,7 +79,7 @@ def presence(
 ) -> tuple[sparse.csr_matrix, list[str]]:
     "A matrix of which sentence has which feature, and the features' names."
     rows, distinct = pd.factorize(sentences)
-    counter = CountVectorizer(analyzer=cut, binary=True, dtype=np.float32)
+    counter = presence_counter(cut, dtype=np.float32)
     try:
         present = counter.fit_transform(distinct)
     except ValueError:  # There is no feature at all

@@ -17,14 +17,12 @@ import numpy as np
 import pandas as pd
 from safetensors.numpy import load_file, save_file
 from scipy import sparse, special
-from sklearn.feature_extraction.text import CountVectorizer, TfidfVectorizer
-from sklearn.linear_model import LogisticRegression
 from threadpoolctl import ThreadpoolController
 
 from ..data.labels import label_ids, label_set
 from ..data.repeats import sentence_ids
 from ..messages import InputError, check_choice
-from .cuts import feature_values, presence, text_features, word_tokens
+from .cuts import feature_values, presence, presence_counter, word_tokens
 from .folders import new_folder, read_config, seal
 
 # %% ../../nbs/source/models/03_experts.ipynb #46ed8f6f
@@ -83,7 +81,10 @@ def _ngrams(sentence: str) -> list[str]:
     return found + [f"{first} {second}" for first, second in zip(found, found[1:], strict=False)]
 
 
-_tfidf = functools.partial(TfidfVectorizer, analyzer=_ngrams, sublinear_tf=True)
+def _tfidf(**options: Any) -> Any:
+    from sklearn.feature_extraction.text import TfidfVectorizer  # Takes a second, which most predictions can save
+
+    return TfidfVectorizer(analyzer=_ngrams, sublinear_tf=True, **options)
 
 
 def _shape_features(view: str, pairs: pd.DataFrame, cut: str) -> sparse.csr_matrix:
@@ -119,7 +120,7 @@ def _features(expert: LinearExpert, view: str, pairs: pd.DataFrame) -> sparse.cs
     if not (expert.ngrams[view] and len(pairs)):
         return sparse.csr_matrix((len(pairs), len(expert.ngrams[view])))
     if expert.cut == "text":
-        counter = CountVectorizer(analyzer=text_features, vocabulary=expert.ngrams[view], binary=True)
+        counter = presence_counter(vocabulary=expert.ngrams[view])
         return counter.transform(pairs[view]) @ sparse.diags(expert.arrays[view])
     vectorizer = _tfidf(vocabulary=expert.ngrams[view])
     vectorizer.idf_ = expert.arrays[view]
@@ -132,6 +133,8 @@ _thread_pools = functools.cache(ThreadpoolController)  # Finding them takes long
 def _regress(
     features: Any, targets: np.ndarray, classes: int, cut: str, weights: np.ndarray | None = None
 ) -> dict[str, np.ndarray]:
+    from sklearn.linear_model import LogisticRegression
+
     counts = np.bincount(targets, weights, minlength=classes)
     # On many pairs, the last digits would take most of the time and change hardly any answer.
     tolerance = 1e-5 if cut == "words" else 1e-4 if len(targets) < 10_000 else 1e-3
