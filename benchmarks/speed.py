@@ -228,7 +228,18 @@ class Benchmarks:
         dev = PairDataset(self.corpus["dev"][: len(self.corpus["dev"]) // 5], self.dls.tokenizer, self.dls.labels)
         for name, pairs in {"train": data.pairs, "dev": dev.pairs, "test": self.corpus["test"][:100]}.items():
             write_pairs(pairs, folder / f"{name}.jsonl")
-        words = ["--model", "lstm", "--methods", "adversarial", "--adversaries", "20", "--adversarial.head", "linear", "--batch-size", "64"]
+        words = [
+            "--model",
+            "lstm",
+            "--methods",
+            "adversarial",
+            "--adversaries",
+            "20",
+            "--adversarial.head",
+            "linear",
+            "--batch-size",
+            "64",
+        ]
         words += ["--data", str(folder), "--out", str(self.scratch / "run"), "--probe-rows", "0"]
         words += ["--device", self.device, "--precision", self.precision, *["--vectors", "learned"] * self.miniature]
         plain = partial(baselines.plain_adam_loop, data, dev, self.dls.vectors, self.device, self.precision)
