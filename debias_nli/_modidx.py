@@ -1323,8 +1323,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                         'debias_nli/experiments/repair/jobs.py')},
             'debias_nli.experiments.repair.lessons': { 'debias_nli.experiments.repair.lessons.Lessons': ( 'source/experiments/repair/lessons.html#lessons',
                                                                                                           'debias_nli/experiments/repair/lessons.py'),
-                                                       'debias_nli.experiments.repair.lessons.Lessons.draw_anchors': ( 'source/experiments/repair/lessons.html#lessons.draw_anchors',
-                                                                                                                       'debias_nli/experiments/repair/lessons.py'),
                                                        'debias_nli.experiments.repair.lessons._evidence': ( 'source/experiments/repair/lessons.html#_evidence',
                                                                                                             'debias_nli/experiments/repair/lessons.py'),
                                                        'debias_nli.experiments.repair.lessons._expert_labels': ( 'source/experiments/repair/lessons.html#_expert_labels',

@@ -34,7 +34,7 @@ training:
   --layers N            in how many top layers to train a transformer's attention (default: half, and at least 6)
   --anchor X            the weight of the real pairs that hold the model to its own answers (default: 1.0)
   --hypothesis-strength X
-                        α, how much of the hypothesis-only expert to take out (default: 0.7)
+                        α, how much of the hypothesis-only expert to take out (default: 0.9)
   --overlap-strength X  β, how much of the overlap expert to take out (default: 0.2)
   --eval-rows N         pairs sampled from each dev set, test set and suite; 0 for all (default: 3000)
   --precision NAME      the number format of training; fast is auto, and also predicts as `evaluate --precision fast` does: auto, fp32, bf16, fp16, fast (default: auto)

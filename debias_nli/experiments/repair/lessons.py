@@ -5,14 +5,13 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/source/experiments/repair/04_lessons.ipynb #16076bbd
+# %% ../../../nbs/source/experiments/repair/04_lessons.ipynb #da49f974
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import pandas as pd
-from scipy import special
 
 from ...data.labels import TWO_WAY, label_ids, label_set
 from .data import Source
@@ -71,7 +70,7 @@ def with_trusted_labels(pairs: pd.DataFrame, answers: np.ndarray, labels: tuple[
         return pairs.assign(label=pairs["label"].astype(object).where(is_sure))
     return pairs.assign(label=pd.Series(np.array(labels)[answers.argmax(axis=1)]).where(answers.max(axis=1) > 0.95))
 
-# %% ../../../nbs/source/experiments/repair/04_lessons.ipynb #3e397f6e
+# %% ../../../nbs/source/experiments/repair/04_lessons.ipynb #b9b2c3e4
 @dataclass(eq=False, repr=False)
 class Lessons:
     "What a model is mended with."
@@ -79,10 +78,3 @@ class Lessons:
     rewrites: pd.DataFrame  # From `make_rewrites`
     anchors: pd.DataFrame
     anchored_to: np.ndarray  # log q, for each anchor
-    answers: np.ndarray  # The untouched model's probabilities, for each anchor
-
-    def draw_anchors(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        "The positions of `count` anchors, in a random order. Each comes as near to its due as whole numbers allow."
-        own = special.softmax(np.log(np.maximum(self.answers, 1e-12)) / 2, axis=1)
-        due = np.cumsum(np.abs(special.softmax(self.anchored_to / 2, axis=1) - own).sum(axis=1) + 0.02)
-        return rng.permutation(np.searchsorted(due, (np.arange(count) + rng.random()) / count * due[-1]))

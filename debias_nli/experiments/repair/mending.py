@@ -32,6 +32,9 @@ from ...methods.steps import ClipEachModule
 from ...models.neural_predictor import NeuralPredictor
 
 # %% ../../../nbs/source/experiments/repair/05_mending.ipynb #2ff96102
+_TEMPERATURE = 8
+
+
 def mending_loss(
     logits: torch.Tensor,  # The rewrites', and then the anchors'
     possible: torch.Tensor,  # For each rewrite, true for the labels that it may have
@@ -41,8 +44,8 @@ def mending_loss(
     "The loss of one batch."
     rewrites, anchors = logits.float().split([len(possible), len(anchored_to)])
     wrong = 0.98 * partial_losses(rewrites, possible) + 0.02 * partial_losses(rewrites, ~possible)
-    target, given = (anchored_to / 2).log_softmax(dim=1), (anchors / 2).log_softmax(dim=1)
-    drift = 4 * (target.exp() * (target - given)).sum(dim=1)
+    target, given = ((each / _TEMPERATURE).log_softmax(dim=1) for each in (anchored_to, anchors))
+    drift = _TEMPERATURE**2 * (target.exp() * (target - given)).sum(dim=1)
     return wrong.mean() + anchor * drift.mean()
 
 # %% ../../../nbs/source/experiments/repair/05_mending.ipynb #124d83ec
@@ -85,7 +88,7 @@ class _Batches(DataLoader):
         super().__init__(range(steps), bs=None, device=next(predictor.model.parameters()).device)
         rng, rewrites, self.steps = np.random.default_rng(seed), lessons.rewrites, range(steps)
         self.rewritten = _order(rewrites["group"].to_numpy(), (steps, size * 5 // 8), rng)
-        self.real = lessons.draw_anchors(steps * (size - size * 5 // 8), rng).reshape(steps, -1)
+        self.real = _order(np.arange(len(lessons.anchors)), (steps, size - size * 5 // 8), rng)
         self.tokenized = for_training(predictor).tokenizer(pd.concat([rewrites, lessons.anchors], ignore_index=True))
         self.possible = possible_labels(rewrites["label"], predictor.labels)
         self.anchored_to = torch.tensor(lessons.anchored_to, dtype=torch.float32)

@@ -159,7 +159,7 @@ class Stages:
             return pd.DataFrame(np.concatenate(each), columns=self.labels)
 
         anchored_to = _once(self.bench, "targets", targets)[0].to_numpy()
-        return Lessons(rewrites, trusted, anchored_to, np.concatenate(list(answers.values())))
+        return Lessons(rewrites, trusted, anchored_to)
 
     def _lessons(self) -> None:
         "Make the rewrites, and the anchors' targets."
