@@ -92,6 +92,7 @@ def test_the_stored_help_is_the_parsers_own():
     )
 
 
+@pytest.mark.slow
 def test_predicting_with_an_lstm_imports_nothing_for_training(small_dls, small_corpus, tmp_path):
     from debias_nli import fit_expert, nli_learner
 

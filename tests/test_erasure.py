@@ -71,6 +71,7 @@ def test_erasing_leaves_the_original_and_can_be_repeated(small_corpus):
     assert class_mean_gap(twice, pairs) < 1e-4 < class_mean_gap(original, pairs)
 
 
+@pytest.mark.slow
 def test_a_run_probes_the_erased_encoding_and_not_its_source(small_corpus, tmp_path):
     probes = run(small_corpus, "baseline,erase", out=tmp_path, **SMALL).summary["probe_linear"]
     assert probes["erase"] < 0.5 < probes["baseline"]

@@ -95,6 +95,7 @@ def test_the_integers_follow_a_repairs_strength(folder, small_corpus):
     assert np.abs(np.log(fast(pairs) / before)).max() > 0.3
 
 
+@pytest.mark.slow
 def test_each_command_takes_it_and_the_result_records_it(cli, folder, small_corpus, tmp_path):
     small_corpus["test"].to_csv(data := tmp_path / "pairs.csv", index=False)
     for flags, used in ([], "fp32"), (["--precision", "fast"], "int8"), (["--precision", "bf16"], "bf16"):

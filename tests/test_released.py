@@ -76,6 +76,7 @@ def figures(rows):
     return {(row["split"], row["metric"]): row["value"] for row in rows if not row["metric"].startswith("train_")}
 
 
+@pytest.mark.slow
 def test_the_released_trainer_gives_what_a_run_does(small_corpus, tmp_path):
     from debias_nli.study.config import make_config
     from debias_nli.study.experiment import Scorer, Trainer
@@ -95,6 +96,7 @@ def test_the_released_trainer_gives_what_a_run_does(small_corpus, tmp_path):
 
 
 @pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_the_released_runners_give_what_a_study_does(small_corpus, tmp_path, workers):
     import torch
     from debias_nli.study.grid import Study, expand

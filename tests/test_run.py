@@ -38,6 +38,7 @@ def figures(folder):
     return results[~results["metric"].isin(["train_seconds", "train_pairs_per_second"])]
 
 
+@pytest.mark.slow
 def test_the_baseline_follows_the_cue_and_a_method_does_not(demo_run):
     summary = demo_run.summary
     assert list(summary.index) == ["baseline", "adversarial", "poe-reweight", "poe", "closed-form", "recommended"]
@@ -58,6 +59,7 @@ def test_a_folder_of_the_demo_corpus_keeps_the_recipe_that_it_began_with(tmp_pat
     assert recipes == ["fast", "demo", "demo", "fast", "demo"]
 
 
+@pytest.mark.slow
 def test_the_folder_keeps_the_contract(demo_run):
     results = pd.read_csv(demo_run.folder / "results.csv")
     assert list(results.columns) == ["method", "seed", "dataset", "split", "metric", "value"]
@@ -76,6 +78,7 @@ def test_the_folder_keeps_the_contract(demo_run):
     )
 
 
+@pytest.mark.slow
 def test_results_are_what_the_saved_model_gives(demo_run):
     model, pairs = demo_run.model("poe"), demo_corpus()["test"]
     answers, expert = (np.array(model.labels)[found(pairs).argmax(axis=1)] for found in (model, model.expert))
@@ -87,6 +90,7 @@ def test_results_are_what_the_saved_model_gives(demo_run):
     assert found["test", "macro_f1"] == pytest.approx(f1_score(pairs["label"], answers, average="macro"))
 
 
+@pytest.mark.slow
 def test_predict_in_a_fresh_process_keeps_every_row_and_column(demo_run, tmp_path):
     mine = pd.DataFrame(
         {
@@ -241,6 +245,7 @@ def test_copied_pairs_and_a_missing_class_are_reported(cli, small_corpus, tmp_pa
         assert "No training pair is labelled neutral" in text and "labelled entailment" not in text
 
 
+@pytest.mark.slow
 def test_a_single_two_class_file_trains_every_method(cli, small_corpus, tmp_path):
     pairs = small_corpus["train"].replace({"label": {"neutral": "not_entailment", "contradiction": "not_entailment"}})
     write_pairs(pairs, tmp_path / "two.csv")
@@ -299,6 +304,7 @@ def test_two_class_test_pairs_merge_the_training_classes(cli, small_corpus, tmp_
     assert status == 0 and "merged in training" in progress and "focal.power has no effect" in progress
 
 
+@pytest.mark.slow
 def test_a_model_from_a_later_release_is_refused(cli, demo_run, data, tmp_path):
     config = json.loads((demo_run.folder / "models/poe-0/config.json").read_text(encoding="utf-8"))
     (tmp_path / "config.json").write_text(json.dumps(config | {"format_version": 99}))

@@ -104,6 +104,7 @@ def begun(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(FIXTURES / "begun-0.3.0", tmp_path / "begun"))
 
 
+@pytest.mark.slow
 def test_weights_that_a_run_of_0_3_has_lost_are_made_again(tmp_path, trained, capsys):
     folder = shutil.copytree(FIXTURES / "run-0.1.0", tmp_path / "run")
     options = {"dim": 8, "epochs": 1, "train_rows": 300, "probe_rows": 50, "adversaries": 2, "out": folder}
@@ -119,6 +120,7 @@ def test_a_label_does_not_change_a_models_hash(tmp_path):
     assert by_contents(str(folder)) == before
 
 
+@pytest.mark.slow
 def test_a_search_begun_by_0_3_carries_on(begun, small_corpus, trained, capsys):
     Path("run/work/notes.txt").write_text("mine")
     result = run(small_corpus, "poe", max_cost=1, out="run", **BEGUN)
@@ -136,6 +138,7 @@ def test_a_study_begun_by_0_3_carries_on(begun, small_corpus, trained, capsys):
     assert all(result.model(key).labels for key in result.runs.index) and not list(Path("store/work").glob("*/"))
 
 
+@pytest.mark.slow
 def test_work_under_the_old_splits_keeps_them_until_it_is_overwritten(begun, small_corpus, trained):
     pairs = small_corpus["train"]
     pairs = pd.concat([pairs, pairs.assign(premise=pairs["premise"].str.replace(".", "!"))], ignore_index=True)
@@ -147,6 +150,7 @@ def test_work_under_the_old_splits_keeps_them_until_it_is_overwritten(begun, sma
     assert run(pairs, "baseline", out="one-file", overwrite=True, **BEGUN).record["plan"]["data"] != old
 
 
+@pytest.mark.slow
 def test_a_run_finished_by_0_1_is_mended_grown_and_overwritten(tmp_path, trained, capsys):
     folder = shutil.copytree(FIXTURES / "run-0.1.0", tmp_path / "run")
     options = {"dim": 8, "epochs": 1, "train_rows": 300, "probe_rows": 50, "adversaries": 2, "out": folder}

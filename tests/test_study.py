@@ -111,6 +111,7 @@ def test_the_command_compares_any_two_methods(unbroken, cli):
     assert status == 0 and json.loads(printed)["verdict"].startswith("Against poe, the baseline")
 
 
+@pytest.mark.slow
 def test_studies_share_runs_and_do_not_need_the_store_afterwards(unbroken, cli):
     store = shutil.copytree(unbroken.folder.parent / "store", "store")
     status, _, messages = cli("study", "grid.toml", "--out", "more", "--store", store, "--seeds", 3, "--device", "cpu")
@@ -142,6 +143,7 @@ def test_damaged_predictions_are_named_and_then_mended():
     assert run_study(ONE_RUN, "study").predictions(key)["demo/model"] == pytest.approx(whole)
 
 
+@pytest.mark.slow
 def test_overwrite_trains_again():
     seconds = [
         run_study(ONE_RUN, "study", overwrite=flag).history["seconds"].item() for flag in (False, False, True, True)
@@ -149,6 +151,7 @@ def test_overwrite_trains_again():
     assert seconds[0] == seconds[1] and len(set(seconds)) == 3
 
 
+@pytest.mark.slow
 def test_an_interrupted_overwrite_loses_nothing_and_carries_on(monkeypatch, cli):
     grid = ONE_RUN | {"seeds": 2}
     before, show = run_study(grid, "study").history["seconds"], StudyFolder.show
@@ -227,6 +230,7 @@ def test_a_failed_run_is_recorded_and_the_rest_go_on(cli):
 
 
 @pytest.mark.parametrize("where", ["checkpoint", "result"])
+@pytest.mark.slow
 def test_a_full_disk_stops_the_study_and_loses_nothing(unbroken, cli, monkeypatch, where):
     module, name, allowed = (epochs, "save_file", 4) if where == "checkpoint" else (storing.Store, "add", 3)
     real, calls = getattr(module, name), []

@@ -12,6 +12,7 @@ def dev_means(frontier, method, split):
     return rows.groupby("setting", dropna=False)["value"].mean()
 
 
+@pytest.mark.slow
 def test_the_choice_follows_from_dev_and_is_the_model_that_is_kept(tmp_path, trained):
     corpus = demo_corpus(1500, 300)
     result = run(corpus, "subtract", max_cost=35, seeds=2, out=tmp_path, probe_rows=0, **SMALL)

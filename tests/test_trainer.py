@@ -104,6 +104,7 @@ class FirstStep(Callback):
 
 
 @pytest.mark.parametrize("name", ["poe", "poe-reweight", "focal", "confidence", "learned-mixin"])
+@pytest.mark.slow
 def test_the_trainer_and_the_callback_take_the_same_step(name, start, pairs, items, make):
     method = {
         "poe": ProductOfExperts(0.7),

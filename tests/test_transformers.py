@@ -35,6 +35,7 @@ def classifier(tiny_electra, folder, names):
 
 
 @pytest.mark.parametrize("family", ["lstm", "cross-encoder", "bi-encoder"])
+@pytest.mark.slow
 def test_every_method_changes_every_kind_of_model(family, small_corpus, tiny_electra, tmp_path):
     options = {"model": tiny_electra, "bi_encoder": family == "bi-encoder"} if family != "lstm" else {"model": "lstm"}
     base = "baseline" if family == "cross-encoder" else "adversarial"
@@ -58,6 +59,7 @@ def test_the_second_papers_recipe():
     assert found == ("google/electra-small-discriminator", "adamw", 5e-5, 64, 4, 2, "fp16")
 
 
+@pytest.mark.slow
 def test_a_trained_cross_encoder_loads_in_a_pipeline(small_corpus, tiny_electra, tmp_path):
     options = {
         "recipe": "poe-paper",

@@ -57,6 +57,7 @@ def test_a_saved_expert_is_found_under_the_home_folder(expert, tmp_path, monkeyp
     assert evaluate(expert, CORPUS["test"], expert="~/expert").metrics["bias_agreement"] == 1
 
 
+@pytest.mark.slow
 def test_reading_options_are_taken_as_the_messages_say(coded, expert, cli, tmp_path):
     file, label_map = coded
     assert len(run(file, "baseline", label_map=label_map, vectors="learned", out=tmp_path / "run", **TINY).results)
