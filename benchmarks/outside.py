@@ -32,12 +32,13 @@ def command(words: list[str], threads: int | None = None, busy: int = 0) -> Work
     return work
 
 
-def second_epoch(words: list[str], pairs: int, threads: int) -> Work:
+def second_epoch(words: list[str], folder: Path, pairs: int, threads: int) -> Work:
     """The time between the lines that `run` prints after its first epoch and its second."""
 
-    def work(_: int) -> tuple[float, float]:
-        whole = [DEBIAS_NLI, "run", *words, "--epochs", "2", "--overwrite"]
-        ends = []
+    def work(number: int) -> tuple[float, float]:
+        # A folder for each round, since a run that was stopped would carry on.
+        whole = [DEBIAS_NLI, "run", *words, "--epochs", "2", "--out", str(folder / str(number))]
+        ends: list[float] = []
         with subprocess.Popen(whole, env=_environment(threads), stderr=subprocess.PIPE, text=True) as process:
             printed = []
             for line in process.stderr or ():

@@ -2,7 +2,7 @@
 
     make bench [DEVICE=cuda] [BENCH="--only lstm-256 --precision bf16"]
 
-Takes about an hour on two cores, and needs the machine to itself. Writes speed*.csv and speed.json.
+Takes about half an hour on two cores, and needs the machine to itself. Writes speed*.csv and speed.json.
 """
 
 import argparse
@@ -240,10 +240,10 @@ class Benchmarks:
             "--batch-size",
             "64",
         ]
-        words += ["--data", str(folder), "--out", str(self.scratch / "run"), "--probe-rows", "0"]
+        words += ["--data", str(folder), "--probe-rows", "0"]
         words += ["--device", self.device, "--precision", self.precision, *["--vectors", "learned"] * self.miniature]
         plain = partial(baselines.plain_adam_loop, data, dev, self.dls.vectors, self.device, self.precision)
-        run = partial(outside.second_epoch, words, len(data), self.threads)
+        run = partial(outside.second_epoch, words, self.scratch / "runs", len(data), self.threads)
         # `run` warms up on its first epoch.
         return self._from_outside("epoch", [Contender("run", run, rounds=3), Contender("plain Adam loop", plain)], 3)
 

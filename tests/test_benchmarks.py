@@ -72,9 +72,8 @@ def test_ratios_are_taken_within_a_round():
 def test_an_epoch_is_timed_between_the_lines_that_run_prints(tmp_path):
     from outside import second_epoch
 
-    words = ["--methods", "baseline", "--train-rows", "300", "--out", str(tmp_path)]
-    pairs, seconds = second_epoch(words, 300, 1)(0)
-    assert pairs == 300 and seconds > 0
+    work = second_epoch(["--methods", "baseline", "--train-rows", "300"], tmp_path, 300, 1)
+    assert all(pairs == 300 and seconds > 0 for pairs, seconds in map(work, range(2)))
 
 
 def test_trainings_agree_only_if_their_changes_match_in_direction_and_size(monkeypatch):
