@@ -32,7 +32,7 @@ training:
   --batch-size N        pairs in a step, five eighths of them rewrites (default: 32)
   --learning-rate X     the highest learning rate (default: 0.00015, less for a model wider than 768; 0.001 for an LSTM)
   --layers N            in how many top layers to train a transformer's attention (default: half, and at least 6)
-  --anchor X            the weight of the real pairs that hold the model to its own answers (default: 1.0)
+  --anchor X            the weight of real pairs, held to the old answers less the bias (default: 1.0)
   --hypothesis-strength X
                         α, how much of the hypothesis-only expert to take out (default: 0.9)
   --overlap-strength X  β, how much of the overlap expert to take out (default: 0.2)

@@ -21,7 +21,7 @@ HERE = Path(__file__).parent
 STORED_HELP = HERE.parent / "source" / "commands" / "04_stored_help.ipynb"
 NEED_TORCH = ("repair", "run", "study")
 # The one run that the pages which need a model share
-TRAIN = "debias-nli run --methods baseline,poe --probe-rows 0 --out runs/demo"
+TRAIN = "debias-nli run --methods baseline,poe --probe-rows 0 --out runs/mini"
 _WORK = TemporaryDirectory()
 
 

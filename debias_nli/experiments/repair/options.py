@@ -38,7 +38,7 @@ class RepairOptions:
         low=1,
         kind=int,
     )
-    anchor: float = option(1.0, "the weight of the real pairs that hold the model to its own answers", low=0)
+    anchor: float = option(1.0, "the weight of real pairs, held to the old answers less the bias", low=0)
     hypothesis_strength: float = option(0.9, "α, how much of the hypothesis-only expert to take out", low=0)
     overlap_strength: float = option(0.2, "β, how much of the overlap expert to take out", low=0)
     eval_rows: int = option(3000, "pairs sampled from each dev set, test set and suite; 0 for all", low=0)
