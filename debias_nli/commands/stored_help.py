@@ -133,6 +133,8 @@ methods:
                         classifiers that watch the encoding and never change it (default: 0)
   --adversarial.width N
                         the hidden size of a stacked or MLP adversary (default: 512)
+  --adversarial.updates NAME
+                        or heads-first, as in the released code: together, heads-first (default: together)
   --poe-reweight.power X
                         λ of Equation 4 (default: 1.5)
   --poe-reweight.timing NAME

@@ -6,8 +6,10 @@
 __all__ = ['probe', 'FrozenProbe']
 
 # %% ../../nbs/source/measure/31_frozen_probe.ipynb #02a4e547
+from collections.abc import Iterable
 from typing import Any
 
+import pandas as pd
 import torch
 from fastai.callback.core import Callback
 from torch import nn
@@ -20,6 +22,19 @@ from ..models.predictors import as_predictor
 from ..models.taps import read_batch
 
 # %% ../../nbs/source/measure/31_frozen_probe.ipynb #7a034c6a
+def encode_splits(predictor: Any, splits: Iterable[pd.DataFrame], rows: int | None) -> list[Encoded]:
+    "The hypothesis encodings of train, dev and test. Train is cut to a fixed sample of `rows`."
+    train, *others = splits
+    if rows and rows < len(train):
+        train = train.sample(rows, random_state=0)
+    device = next(predictor.model.parameters()).device
+    device = device if device.type == "cuda" else "cpu"
+    return [
+        Encoded(predictor.encode(pairs).to(device), torch.from_numpy(label_ids(pairs, predictor.labels)).to(device))
+        for pairs in (train, *others)
+    ]
+
+# %% ../../nbs/source/measure/31_frozen_probe.ipynb #e1024b31
 def probe(
     model: Any,  # A `Learner`, a loaded model, a folder or a Hub id
     data: Any = None,  # A corpus in any form; by default, a `Learner`'s own
@@ -35,20 +50,12 @@ def probe(
     if data is None and not hasattr(model, "dls"):
         raise InputError("Say which data to probe this model on.")
     corpus = None if data is None else load_data(data)
-    train, dev, test = (
+    splits = (
         [corpus[name] for name in ("train", "dev", "test")]
         if corpus
         else [dl.dataset.pairs for dl in model.dls.loaders]
     )
-    if rows and rows < len(train):
-        train = train.sample(rows, random_state=0)
-    device = next(predictor.model.parameters()).device
-    device = device if device.type == "cuda" else "cpu"
-    encoded = [
-        Encoded(predictor.encode(pairs).to(device), torch.from_numpy(label_ids(pairs, predictor.labels)).to(device))
-        for pairs in (train, dev, test)
-    ]
-    return probe_encodings(*encoded, head=head, seed=seed)
+    return probe_encodings(*encode_splits(predictor, splits, rows), head=head, seed=seed)
 
 # %% ../../nbs/source/measure/31_frozen_probe.ipynb #8390e8a1
 class FrozenProbe(Callback):

@@ -77,18 +77,19 @@ def fit_linear(train: Encoded) -> Callable[[torch.Tensor], torch.Tensor]:
     (rows, dim), classes = features.shape, int(targets.max()) + 1
     variances, directions = torch.linalg.eigh((features.T @ features).cpu().double() / rows)
     whiten = (directions / (variances.clamp_min(0) + 4 / rows).sqrt()).float().to(features.device)
-    weight, bias = (features.new_zeros(shape).requires_grad_() for shape in ((dim, classes), (classes,)))
+    # On the host, since L-BFGS would wait for a GPU once for each step in its history.
+    weight, bias = (torch.zeros(shape, dtype=features.dtype, requires_grad=True) for shape in ((dim, classes), classes))
     optimizer = torch.optim.LBFGS([weight, bias], max_iter=500, tolerance_grad=1e-5, line_search_fn="strong_wolfe")
 
     def objective() -> torch.Tensor:
         optimizer.zero_grad()
-        coefficients = whiten @ weight
-        loss = F.cross_entropy(features @ coefficients + bias, targets) + coefficients.square().sum() / (2 * rows)
+        coefficients, intercepts = whiten @ weight.to(whiten), bias.to(whiten)
+        loss = F.cross_entropy(features @ coefficients + intercepts, targets) + coefficients.square().sum() / (2 * rows)
         loss.backward()
-        return loss.detach()
+        return loss.detach().cpu()
 
     optimizer.step(objective)
-    coefficients, intercepts = (whiten @ weight).detach(), bias.detach()
+    coefficients, intercepts = whiten @ weight.detach().to(whiten), bias.detach().to(whiten)
     return lambda encodings: encodings @ coefficients + intercepts
 
 # %% ../../nbs/source/measure/30_probes.ipynb #86f71216

@@ -12,7 +12,9 @@ from typing import Any
 
 import pandas as pd
 
-from debias_nli.measure.frozen_probe import probe
+from debias_nli.measure.frozen_probe import encode_splits
+from debias_nli.measure.probes import probe_encodings
+from debias_nli.measure.relearning import encoding_scale, probe_released
 from debias_nli.measure.suites.checking import check
 
 # %% ../../nbs/source/measure/40_registry.ipynb #f09b893c
@@ -28,9 +30,17 @@ class Measure:
 def probe_figures(
     model: Any, corpus: Mapping[str, pd.DataFrame], seed: int, probe_rows: int | None, probe_head: str
 ) -> list[Any]:
-    "The three probes of the hypothesis encoding."
-    found = probe(model, corpus, rows=probe_rows, head=probe_head, seed=seed)
+    "The three probes of the hypothesis encoding, and its scale."
+    encoded = encode_splits(model, (corpus[name] for name in ("train", "dev", "test")), probe_rows)
+    scale = {"encoding_scale": encoding_scale(encoded[0].encodings)}  # The probes go on to standardise it
+    found = probe_encodings(*encoded, head=probe_head, seed=seed) | scale
     return [(None, "test", metric, value) for metric, value in found.items()]
+
+
+def relearning_figures(model: Any, corpus: Mapping[str, pd.DataFrame], seed: int, probe_rows: int | None) -> list[Any]:
+    "The probe of the first paper's released code."
+    train, dev, test = encode_splits(model, (corpus[name] for name in ("train", "dev", "test")), probe_rows)
+    return [(None, "test", "probe_released", probe_released(train, dev, test, seed))]
 
 
 def suite_figures(model: Any, corpus: Mapping[str, pd.DataFrame], seed: int) -> list[Any]:
@@ -44,5 +54,6 @@ def suite_figures(model: Any, corpus: Mapping[str, pd.DataFrame], seed: int) -> 
 # %% ../../nbs/source/measure/40_registry.ipynb #b7285b44
 MEASURES = {
     "probes": Measure(probe_figures, ("probe_rows", "probe_head"), of_encoder=True),
+    "relearning": Measure(relearning_figures, ("probe_rows",), of_encoder=True),
     "suites": Measure(suite_figures),
 }

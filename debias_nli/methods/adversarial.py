@@ -18,6 +18,7 @@ from torch import nn
 
 from ..data.batches import PairLoaders
 from ..messages import InputError
+from .heads_first import HeadsFirst
 from .learner import NLILearner, nli_learner
 from .method import Dial, Method, train_beside
 from .options import option
@@ -109,6 +110,9 @@ class GradientReversal(_ScoresTeams):
     head: str = option("stacked", "the kind of each adversary and spectator", choices=HEADS)
     spectators: int = option(0, "classifiers that watch the encoding and never change it", low=0)
     width: int = option(512, "the hidden size of a stacked or MLP adversary", low=1, added=True)
+    updates: str = option(
+        "together", "or heads-first, as in the released code", choices=("together", "heads-first"), added=True
+    )
     encoder: nn.Module | None = None  # The module that they read; by default, `model.encoder`
 
     def __post_init__(self) -> None:
@@ -132,6 +136,15 @@ class GradientReversal(_ScoresTeams):
             train_beside(self.learn, team, heads)
 
     after_create = before_fit
+
+    def before_train(self) -> None:
+        if self.updates == "heads-first":
+            if not isinstance(getattr(self.model, "head", None), Heads):
+                raise InputError("adversarial.updates heads-first needs an LSTM or a bi-encoder of this library's.")
+            self.learn.remove_cb(HeadsFirst).add_cb(HeadsFirst([self.model.head, *self.teams.values()]))
+
+    def after_train(self) -> None:
+        self.learn.remove_cb(HeadsFirst)
 
     def before_batch(self) -> None:
         scaled = self.training and self.adversaries and self.weighting == "code"

@@ -119,6 +119,8 @@ class ScaledStep(Callback):
 def clip_each_head(heads: Heads, max_norm: float) -> None:
     "Limit the norm of each head's own gradient."
     gradients = [parameter.grad for parameter in heads.parameters() if parameter.grad is not None]
+    if not gradients:
+        return
     norms = torch.stack([gradient.square().sum(dim=(1, 2)) for gradient in gradients]).sum(dim=0).sqrt()
     for gradient in gradients:
         gradient.mul_((max_norm / (norms + 1e-6)).clamp(max=1)[:, None, None])
