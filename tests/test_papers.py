@@ -16,17 +16,18 @@ from debias_nli.papers.result import StudyResult
 PROBES = ["probe_max20", "probe_linear", "probe_mlp"]
 
 
-def planted(name, figures):
+def planted(name, figures, scale="paper"):
     """The paper's grid, with `figures(method, settings)` plus a little noise in place of training."""
     rng, rows = np.random.default_rng(0), []
-    for number, point in enumerate(expand(EXPERIMENTS[name].study("paper"))):
+    for number, point in enumerate(expand(EXPERIMENTS[name].study(scale))):
         settings = {key.removeprefix("adversarial."): value or 0 for key, value in point.settings.items()}
+        settings["seed"] = point.seed
         found = {("snli", "test", metric): 0.6 for metric in ["accuracy", "bias_agreement", "expert_accuracy", *PROBES]}
         found |= {("snli", "test", "probe_majority"): 0.34, ("snli", "test", "majority_accuracy"): 0.34}
         for key, value in (found | {("snli", "hard", "accuracy"): 0.6} | figures(point.method, settings)).items():
             figure = dict(zip(("dataset", "split", "metric"), key, strict=True), value=value + rng.normal(0, 1e-4))
             rows.append({"method": point.method, "seed": point.seed} | figure | point.settings | {"run": str(number)})
-    record = {"name": name, "scale": "paper", "failures": [], "substitutes": []}
+    record = {"name": name, "scale": scale, "failures": [], "substitutes": []}
     return StudyResult(pd.DataFrame(rows), pd.DataFrame(), record, Path()).findings
 
 
@@ -60,9 +61,38 @@ def test_table1_holds_on_its_own_figures_and_fails_on_no_effect():
 
 def test_an_advantage_that_only_the_weak_probe_sees():
     found = planted("stacey-table2", lambda _, run: on_test(probe_max20=0.6 - 0.01 * run["adversaries"]))
-    assert verdicts(found) == [HOLDS] * 4 + [FAILS] * 4 and not found.warnings
-    # The paper finds nothing at 256 dimensions either.
-    assert verdicts(planted("stacey-table2", lambda *_: {})) == [UNTOLD, FAILS, FAILS, FAILS] * 2
+    assert verdicts(found) == [HOLDS] * 3 + [FAILS] * 3 and not found.warnings
+    assert verdicts(planted("stacey-table2", lambda *_: {})) == [FAILS] * 6
+
+
+@pytest.mark.parametrize("name", ["table1", "table2", "table3", "weighting", "figure2", "hard"])
+@pytest.mark.parametrize("sign", [-1, 1])
+def test_a_small_model_neither_confirms_nor_refutes_a_claim_about_a_large_one(name, sign):
+    def figures(_, run):
+        change = sign * 0.01 * run["adversaries"]
+        return on_test(**dict.fromkeys(PROBES, 0.6 + change)) | {("snli", "hard", "accuracy"): 0.6 + change}
+
+    assert set(verdicts(planted(f"stacey-{name}", figures, "cpu"))) == {UNTOLD}
+    assert set(verdicts(planted(f"stacey-{name}", figures, "full-size"))) != {UNTOLD}
+
+
+def test_collapsed_seeds_are_counted_and_kept_out_of_means():
+    def figures(_, run):
+        wrecked = (run["dim"], run["adversaries"]) == (512, 1) and run["seed"] > 0
+        return on_test(accuracy=0.35, probe_max20=0.34) if wrecked else {}
+
+    tables = planted("stacey-table1", figures).tables()
+    assert tables["probe_max20"].set_index("dim")["1"]["512"] == "60.0"
+    assert tables["collapsed"].to_numpy().tolist() == [["adversarial", "512", "1", "2", "3"]]
+
+
+@pytest.mark.parametrize("name", ["table1", "figure1", "figure2", "table2", "weighting", "hard", "table4"])
+def test_a_method_that_always_collapses_wins_no_claim(name):
+    def figures(_, run):
+        return on_test(accuracy=0.34, **dict.fromkeys(PROBES, 0.34)) if run["adversaries"] in (5, 20) else {}
+
+    found = planted(f"stacey-{name}", figures)
+    assert HOLDS not in verdicts(found) and len(found.tables()["collapsed"])
 
 
 def test_an_advantage_that_only_the_codes_weighting_gives():
@@ -156,3 +186,8 @@ def test_every_named_study_runs_and_reopens_without_its_runs(paper, tmp_path, mo
         shutil.rmtree(Path(name, "runs"))
         assert load_study(name).findings.tables().keys() <= {file.stem for file in Path(name, "tables").iterdir()}
         assert str(tmp_path.parent) not in Path(name, "study.json").read_text()
+    whole = load_study({"stacey": "stacey-transfer", "poe": "poe-all"}[paper])
+    apart = ("stacey-relearning", "stacey-recipe", "poe-variants")
+    for name in [name for name in EXPERIMENTS if name.startswith(paper) and name not in apart]:
+        own, part = load_study(name).findings.tables(), whole.part(name).findings.tables()
+        assert {key: table.to_csv() for key, table in part.items()} == {key: own[key].to_csv() for key in own}

@@ -203,7 +203,7 @@ positional arguments:
 options:
   -h, --help            show this help message and exit
   --out DIR             the study's folder; the same command resumes it
-  --scale {smoke,cpu,paper}
+  --scale {smoke,cpu,full-size,paper}
                         the size of a paper's study (default: the scale setting)
   --dry-run             list the runs and estimate the time
   --keep-weights        save each run's model
@@ -252,6 +252,9 @@ the papers' studies:
   stacey-hard       Stacey et al., SNLI-hard
   stacey-table4     Stacey et al., Table 4: the transfer sets
   stacey-weighting  Stacey et al., Equation 1's own weighting
+  stacey-order      Stacey et al., the released order of updates
+  stacey-relearning  Stacey et al., the released probe
+  stacey-recipe     Stacey et al., the released recipe
   stacey-transfer   Stacey et al., bias against transfer, over all runs
   poe-table1        arXiv 2604.19069, Table 1: accuracy and agreement
   poe-table2        arXiv 2604.19069, Table 2: the weights
@@ -263,5 +266,8 @@ the papers' studies:
   poe-negation      arXiv 2604.19069, negation with high overlap
   poe-timing        arXiv 2604.19069, training time
   poe-behaviour     arXiv 2604.19069, the behavioural suites
+  poe-methods       arXiv 2604.19069, beside other methods
+  poe-variants      arXiv 2604.19069, adaptive λ, online weights and ensembles
+  poe-all           arXiv 2604.19069, every run but the variants
 """,  # noqa: E501, RUF100
 }

@@ -19,11 +19,19 @@ from ..experiments.training.config import RECIPES
 from ..experiments.trials.describing import StudyData
 from ..experiments.trials.grid import Point, Study, expand
 from ..experiments.trials.request import corpus_name
-from . import reweighting, reweighting_cases, stacey_bias, stacey_grids, stacey_transfer
+from debias_nli.papers import (
+    reweighting,
+    reweighting_beyond,
+    reweighting_cases,
+    stacey_bias,
+    stacey_grids,
+    stacey_released,
+    stacey_transfer,
+)
 from .claims import UNTOLD
 
 # %% ../../nbs/source/papers/07_catalogue.ipynb #efe05613
-SCALES = ("smoke", "cpu", "paper")
+SCALES = ("smoke", "cpu", "full-size", "paper")
 
 
 @dataclass
@@ -42,6 +50,8 @@ class Experiment:
     def analyse(self, result: Any) -> Findings:
         "Its findings. Generated pairs decide none of a paper's claims."
         found = self.findings(result)
+        if "adversarial.adversaries" in result.runs:
+            stacey_bias.count_collapsed(result, found)
         if result.record["scale"] == "smoke":
             found.claims = [replace(claim, verdict=UNTOLD) for claim in found.claims]
             found.warn("The smoke scale only shows that the code runs. Its figures mean nothing.")
@@ -56,6 +66,16 @@ def _second(title: str, *analysis: Any, sweep: bool = False) -> Experiment:
     return Experiment(f"arXiv 2604.19069, {title}", partial(reweighting.reweighting_study, sweep=sweep), *analysis)
 
 
+def _beyond(title: str, grid: Callable[[str], Study], *gather: Any) -> Experiment:
+    return Experiment(f"arXiv 2604.19069, {title}", grid, reweighting_beyond.side_by_side, *gather)
+
+
+def _gather_all(result: Any, data: StudyData) -> dict[str, pd.DataFrame]:
+    pair = result.part("poe-table1")
+    parts = (each for name, each in EXPERIMENTS.items() if name.startswith("poe") and name != "poe-all")
+    return {name: table for each in parts for name, table in each.gather(pair, data).items()}
+
+# %% ../../nbs/source/papers/07_catalogue.ipynb #3012bcd1
 _cases = reweighting_cases
 EXPERIMENTS = {
     "stacey-table1": _stacey("Table 1: dimensions by adversaries", stacey_grids.table1, stacey_bias.table1),
@@ -67,6 +87,13 @@ EXPERIMENTS = {
     "stacey-hard": _stacey("SNLI-hard", stacey_grids.hard, stacey_transfer.hard),
     "stacey-table4": _stacey("Table 4: the transfer sets", stacey_grids.table4, stacey_transfer.table4),
     "stacey-weighting": _stacey("Equation 1's own weighting", stacey_grids.weighting, stacey_bias.weighting),
+    "stacey-order": _stacey("the released order of updates", stacey_grids.order, stacey_released.order),
+    "stacey-relearning": Experiment(
+        "Stacey et al., the released probe", stacey_grids.relearning_study, stacey_released.relearning
+    ),
+    "stacey-recipe": Experiment(
+        "Stacey et al., the released recipe", stacey_grids.released_study, stacey_released.recipe
+    ),
     "stacey-transfer": _stacey(
         "bias against transfer, over all runs", stacey_grids.every_run, stacey_transfer.transfer
     ),
@@ -80,6 +107,9 @@ EXPERIMENTS = {
     "poe-negation": _second("negation with high overlap", _cases.negation, _cases.gather_negation),
     "poe-timing": _second("training time", reweighting.timing),
     "poe-behaviour": _second("the behavioural suites", reweighting.behaviour),
+    "poe-methods": _beyond("beside other methods", reweighting_beyond.methods_study),
+    "poe-variants": _beyond("adaptive λ, online weights and ensembles", reweighting_beyond.variants_study),
+    "poe-all": _beyond("every run but the variants", reweighting_beyond.whole_study, _gather_all),
 }
 
 # %% ../../nbs/source/papers/07_catalogue.ipynb #1daec6fc

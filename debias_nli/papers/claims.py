@@ -18,9 +18,9 @@ from ..measure.statistics import mean_interval
 HOLDS, FAILS, UNTOLD = "holds", "does not hold", "cannot be told at this scale"
 
 
-def verdict(holds: bool, fails: bool) -> str:
-    "The verdict's words."
-    return HOLDS if holds else FAILS if fails else UNTOLD
+def verdict(holds: bool, fails: bool, refutable: bool = True) -> str:
+    "The verdict's words. A study that could not have refuted a claim cannot confirm it either."
+    return HOLDS if refutable and holds else FAILS if refutable and fails else UNTOLD
 
 
 def in_points(differences: ArrayLike) -> tuple[str, float, float]:
@@ -36,14 +36,14 @@ def moves(
     up: bool = True,  # The claimed direction, if the paper gives no figure
     significant: bool | None = None,  # The outcome of the paper's own test, if that is what decides
     note: str = "",  # Goes after the paper's figure
-    refutable: bool = True,  # Whether finding no effect would count against the paper
+    refutable: bool = True,  # Whether the models are those that the claim is about
 ) -> Claim:
     "A claim that a difference has the paper's sign."
     ours, low, high = in_points(differences)
     least, most = (low, high) if (up if paper is None else paper > 0) else (-high, -low)
     holds, small = least > 0 if significant is None else significant, min(1, abs(paper or 2) / 2)
     theirs = ("rises" if up else "falls") if paper is None else f"{paper:+g}"
-    return Claim(claim, f"{theirs} {note}".strip(), ours, verdict(holds, refutable and least <= 0 and most < small))
+    return Claim(claim, f"{theirs} {note}".strip(), ours, verdict(holds, least <= 0 and most < small, refutable))
 
 
 def is_about(claim: str, differences: ArrayLike, paper: float) -> Claim:
@@ -53,11 +53,14 @@ def is_about(claim: str, differences: ArrayLike, paper: float) -> Claim:
     return Claim(claim, f"{paper:+g}", ours, verdict(least > 0 and most >= abs(paper), most < abs(paper)))
 
 
-def costs_little(claim: str, differences: ArrayLike, paper: str, margin: float = 1.0) -> Claim:
+def costs_little(claim: str, differences: ArrayLike, paper: str, margin: float = 1.0, refutable: bool = True) -> Claim:
     "A claim that accuracy falls by less than `margin` points."
     ours, low, high = in_points(differences)
     return Claim(
-        f"{claim} (by our margin, a loss under {margin:g})", paper, ours, verdict(low > -margin, high < -margin)
+        f"{claim} (by our margin, a loss under {margin:g})",
+        paper,
+        ours,
+        verdict(low > -margin, high < -margin, refutable),
     )
 
 # %% ../../nbs/source/papers/01_claims.ipynb #2a793575
@@ -65,7 +68,7 @@ def pick(runs: pd.DataFrame, figure: str, **settings: Any) -> pd.Series:
     "`figure` for each seed of the runs that have these settings; the mean, if a seed has several."
     for name, value in settings.items():
         runs = runs[runs[name] == value]
-    return runs.groupby("seed")[figure].mean()
+    return runs.groupby("seed")[figure].mean().dropna()
 
 
 def robustness(runs: pd.DataFrame) -> list[str]:

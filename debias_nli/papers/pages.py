@@ -26,15 +26,16 @@ def _show_table(table: pd.DataFrame) -> None:
 class PaperStudies:
     "The named studies that a notebook has shown."
 
-    folder: str | Path  # Holds a folder for each study
+    folder: str | Path  # Holds a folder for each study, or for the one that has its runs
     retrain: bool = False  # Run each study in place of reading it, at the `scale` setting and into the `runs` setting
     shown: dict[str, StudyResult] = field(default_factory=dict)
 
     def load(self, name: str) -> StudyResult:
         "The study `name`."
-        if not self.retrain:
-            return load_study(Path(self.folder, name))
-        return run_study(name, Path(setting("runs"), f"{name}-{setting('scale')}"))
+        if self.retrain:
+            return run_study(name, Path(setting("runs"), f"{name}-{setting('scale')}"))
+        own, whole = Path(self.folder, name), Path(self.folder, "poe-all" if "poe" in name else "stacey-transfer")
+        return load_study(whole).part(name) if whole.exists() and not own.exists() else load_study(own)
 
     def scale(self, name: str) -> Markdown:
         "The size of the study `name`, and the hardware that it ran on."

@@ -7,14 +7,26 @@ __all__ = ['StudyResult', 'load_study']
 
 # %% ../../nbs/source/papers/07b_result.ipynb #9743d7a2
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
+
+import pandas as pd
 
 from ..experiments.findings.blocks import Findings
+from ..experiments.findings.comparisons import setting_names
 from ..experiments.study import result as grid
+from ..experiments.trials.grid import expand
+from ..messages import InputError, check_choice
 from .catalogue import EXPERIMENTS
 from .claims import FAILS, HOLDS, UNTOLD
 from ..reporting.pages import Page
 from ..reporting.words import command, counted, listed
+
+# %% ../../nbs/source/papers/07b_result.ipynb #6c511587
+def _identity(varied: list[str], parts: dict[str, Any], seed: int, options: dict[str, Any]) -> str:
+    values = options | {f"{part}.{name}": value for part, own in parts.items() for name, value in own.items()}
+    return repr([*parts, seed, *map(values.get, varied)])
 
 # %% ../../nbs/source/papers/07b_result.ipynb #4d374334
 class StudyResult(grid.StudyResult):
@@ -34,6 +46,20 @@ class StudyResult(grid.StudyResult):
 
     def _stem(self) -> str:
         return self.record["name"] or "study"
+
+    def part(self, name: str) -> "StudyResult":
+        "The papers' study `name`, made of those of this one's runs that it shares."
+        check_choice("study", name, EXPERIMENTS)
+        study, varied = EXPERIMENTS[name].study(self.record["scale"] or "paper"), setting_names(self.results)
+        held = {_identity(varied, **run): key for key, run in self.record["runs"].items()}
+        wanted = {_identity(varied, each.parts, each.seed, each.config.as_dict()): each for each in expand(study)}
+        settings = pd.DataFrame([each.settings | {"run": held[run]} for run, each in wanted.items() if run in held])
+        if settings.empty:
+            raise InputError(f"{self.folder} holds none of the runs of {name}.")
+        results, history = (table.drop(columns=varied).merge(settings) for table in (self.results, self.history))
+        runs = {key: self.record["runs"][key] for key in settings["run"]}
+        record = self.record | {"name": name, "title": study.title, "runs": runs}
+        return replace(self, results=results, history=history, record=record)
 
     def _on_claims(self) -> list[str]:
         claims = self.findings.claims

@@ -12,6 +12,7 @@ from typing import Any
 
 import pandas as pd
 
+from ..data.corpora import OUT_OF_DOMAIN
 from ..data.synthetic import demo_corpus
 from ..experiments.findings.blocks import Claim, Findings
 from ..experiments.findings.comparisons import draw_means
@@ -44,6 +45,11 @@ def reweighting_study(scale: str, sweep: bool = False) -> Study:
     if scale == "cpu":
         options |= small | {"model": "google/bert_uncased_L-2_H-128_A-2", "train_rows": 25_000, "learning_rate": 5e-4}
         powers = [0.5, 1.5, 3.0]
+    elif scale == "full-size":
+        options |= small | {"model": "cross-encoder/ms-marco-MiniLM-L6-v2", "train_rows": 100_000}
+        options |= {"batch_size": 256, "epochs": 4}
+        sets = {name: name for name in ("snli_revised_premise", "hans", *OUT_OF_DOMAIN)}
+        seeds, powers = 3, [0.5, 1.5, 3.0]
     elif scale == "smoke":
         options |= small | {"model": _tiny_model(), "learning_rate": 1e-2, "batch_size": 32, "precision": "fp32"}
         data, seeds, powers = demo_corpus(600, 60), 2, [1.5, 3.0]

@@ -17,10 +17,10 @@ from scipy import stats
 from ..data.corpora import OUT_OF_DOMAIN
 from ..experiments.findings.blocks import Claim, Findings
 from ..experiments.findings.comparisons import draw_means, interval, mean_rates, means_table
-from ..experiments.findings.summary import PROBES, collapsed, figure_of
+from ..experiments.findings.summary import PROBES, figure_of
 from ..measure.statistics import seeds_warning
 from .claims import moves, pick, robustness, verdict
-from .stacey_bias import TESTS, adversarial_runs, tested
+from .stacey_bias import TESTS, adversarial_runs, is_full, tested
 from ..reporting.figures import method_colours, reference_line, themed
 from ..reporting.words import p_text
 
@@ -48,7 +48,7 @@ def hard(result: Any) -> Findings:
             1.6,
             significant=gains[2],
             note="at 2,048",
-            refutable=runs["dim"].max() >= 512,
+            refutable=is_full(runs),
         )
     )
 
@@ -89,6 +89,7 @@ def _arms(runs: pd.DataFrame) -> pd.Series:
 def _chosen_scores(result: Any, metric: str) -> pd.DataFrame:
     "Each arm's test accuracy for each set and seed, at the setting that did best on dev."
     runs = adversarial_runs(result)
+    runs = runs[~runs["collapsed"]]
     runs = runs.assign(arm=_arms(runs), setting=runs["strength"].fillna(runs["poe.strength"]).fillna(0))
     wide = result.results.pivot_table("value", ["dataset", "split", "run"], "metric")
     scores, own, rows = (
@@ -124,7 +125,9 @@ def _gains_table(chosen: pd.DataFrame) -> pd.DataFrame:
 # %% ../../nbs/source/papers/04_stacey_transfer.ipynb #a58df9bf
 def table4(result: Any) -> Findings:
     "The gains of each method on the transfer sets, scored both ways."
-    found, gains = Findings(), []
+    found, gains, runs = Findings(), [], adversarial_runs(result)
+    if _arms(runs[~runs["collapsed"]]).nunique() < 4:
+        return found.warn("Every run of one of the methods collapsed, so they cannot be compared.")
     for scoring, metric in _SCORINGS.items():
         chosen = _chosen_scores(result, metric)
         found.table(
@@ -137,7 +140,9 @@ def table4(result: Any) -> Findings:
         gains.append(mean.drop(columns="baseline").sub(mean["baseline"], axis=0).assign(scoring=scoring))
         for other, paper in _published_leads(chosen["dataset"].unique()).items():
             claim = f"On average the ensemble beats {other}, scored {scoring}"
-            found.claim(moves(claim, mean["ensemble"] - mean[other], paper, note="on these sets"))
+            found.claim(
+                moves(claim, mean["ensemble"] - mean[other], paper, note="on these sets", refutable=is_full(runs))
+            )
     with themed(7, 3) as (figure, axes):
         long = pd.concat(gains).melt("scoring", None, "arm", "gain")
         draw_means(axes, long, "arm", "gain", "scoring", linestyle="none", errorbar=partial(interval, least=-100))
@@ -163,9 +168,9 @@ def transfer(result: Any) -> Findings:
     "The correlation between the bias that is left and accuracy out of domain, across every run."
     runs, rows = adversarial_runs(result), []
     sets = "transfer mean" if "transfer mean" in runs else result.results["dataset"].unique()[-1]
-    wrecked = collapsed(result.results.assign(method=result.results["run"])).droplevel("seed").index
+    wrecked = runs.index[runs["collapsed"]]
     if len(wrecked) == len(runs):
-        return Findings().warn("Every run gives one label to nearly all test pairs, so there is nothing to correlate.")
+        return Findings().warn("Every run collapsed, so there is nothing to correlate.")
     runs, scored = runs.drop(wrecked), [name for name in OUT_OF_DOMAIN if name in runs] or [sets]
     constant = np.mean([figure_of(result.results, "majority_accuracy", dataset=name).iloc[0] for name in scored])
     runs["architecture"] = runs["model"] + " " + runs["dim"].astype(str)

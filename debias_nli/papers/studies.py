@@ -72,7 +72,7 @@ def run_study(
     study: Any,  # The name of one of the papers' studies, a TOML file, or a dictionary with the same keys
     out: str | Path | None = None,  # The study's folder; by default, one named for it in the `runs` setting
     *,
-    scale: str | None = None,  # Of a paper's study: `smoke`, `cpu` or `paper`; by default, the setting
+    scale: str | None = None,  # Of a paper's study: `smoke`, `cpu`, `full-size` or `paper`; by default, the setting
     data: Any = None,  # In place of the study's own
     read_options: Mapping[str, Any] | None = None,  # For `read_pairs`, on top of the study's own
     seeds: int | Sequence[int] | None = None,  # In place of the study's own

@@ -42,7 +42,8 @@ def means_table(runs: pd.DataFrame, by: Sequence[str], figures: Sequence[str]) -
     group = runs.groupby(list(by), sort=False, dropna=False).ngroup()
     cells = over_seeds(runs[list(figures)].set_axis(pd.Index(group, name="method"))).drop(columns="method")
     names = runs[list(by)][~group.duplicated()].reset_index(drop=True)
-    return pd.concat([names.map(setting_text), cells], axis=1).assign(seeds=group.value_counts(sort=False).to_numpy())
+    seeds = runs[list(figures)].notna().any(axis=1).groupby(group.to_numpy()).sum()
+    return pd.concat([names.map(setting_text), cells], axis=1).assign(seeds=seeds.to_numpy())
 
 
 def setting_text(value: Any) -> str:
@@ -54,7 +55,7 @@ def mean_rates(runs: pd.DataFrame, by: Sequence[str], figures: Sequence[str], en
     "`means_table` as numbers: each figure's mean, with its interval, cut to `ends`, as `_low` and `_high`."
     rows = []
     for values, own in runs.groupby(list(by), sort=False, dropna=False):
-        rows.append(dict(zip(by, values, strict=True)) | {"seeds": len(own)})
+        rows.append(dict(zip(by, values, strict=True)) | {"seeds": len(own.dropna(how="all", subset=figures))})
         for name in figures:
             mean, *bounds = mean_interval(own[name].dropna())
             rows[-1] |= dict(zip((name, f"{name}_low", f"{name}_high"), (mean, *np.clip(bounds, *ends)), strict=True))

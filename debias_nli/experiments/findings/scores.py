@@ -29,6 +29,7 @@ _OF_A_SET = ["accuracy", "macro_f1", "majority_accuracy", "expert_accuracy"]
 _OF_A_SUITE = ["pass_rate", "best_control"]
 _KNOWN = {*_OF_A_SET, *PROBES, *(f"untrained_{probe}" for probe in PROBES), "probe_majority", "rows"}
 _KNOWN |= {"top_class_share", "bias_agreement", "errors_following_bias", "accuracy_three_way", "pairs_fixed"}
+_KNOWN |= {"encoding_scale", "untrained_encoding_scale"}
 _KNOWN |= {"pairs_broken", "train_seconds", "train_pairs_per_second", "adversary_accuracy", "spectator_accuracy"}
 
 
