@@ -46,6 +46,7 @@ JOBS = [
     "deberta/repair/0",
     *(f"minilm/{method}/0" for method in ("subtract", *TRAINED)),
     *(f"deberta/repair/{seed}" for seed in (1, 2)),
+    "minilm/repair-4000/0",  # With that many steps
 ]
 
 
@@ -58,9 +59,9 @@ def corpora():
     return [snli, load_data("mnli")], sets
 
 
-def by_repair(model, seed):
-    data, sets = corpora()
-    result = repair(MODELS[model], data, eval=sets, seed=seed, out=WORK / f"{model}-repair-{seed}")
+def by_repair(model, method, seed):
+    (data, sets), steps = corpora(), int(method.partition("-")[2] or 0) or None
+    result = repair(MODELS[model], data, eval=sets, seed=seed, steps=steps, out=WORK / f"{model}-{method}-{seed}")
     found = {"verdict": result.verdict, "strength": result.strength, "strengths": result.strengths.to_dict("records")}
     return result.table.drop(columns="outcome"), found | {
         key: result.record[key] for key in ("plan", "lessons", "environment")
@@ -104,7 +105,7 @@ def by_another_method(model, method, seed):
 def do(job):
     model, method, seed = job.split("/")
     started = time.process_time()
-    rows, record = by_repair(model, int(seed)) if method == "repair" else by_another_method(model, method, int(seed))
+    rows, record = (by_repair if method.startswith("repair") else by_another_method)(model, method, int(seed))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     record |= {"core_minutes_of_last_attempt": (time.process_time() - started) / 60, "peak_gb_of_process": peak}
     with FileLock(WORK / "table.lock"):
