@@ -56,6 +56,7 @@ website:
           - source/methods/11_confidence.ipynb
           - source/methods/12_subtract.ipynb
           - source/models/08_eraser.ipynb
+          - source/methods/21_closed_form.ipynb
           - source/methods/23_other_premises.ipynb
           - source/methods/24_recommended.ipynb
           - source/cleaning/01_filtering.ipynb
@@ -98,7 +99,7 @@ website:
           - section: Models
             contents: source/models/**/!(03_experts|08_eraser|09_bi_encoder).ipynb
           - section: Methods
-            contents: source/methods/**/!(04_adversarial|06_weights|07_reweight|08_poe|10_learned_mixin|11_confidence|12_subtract|20_making|23_other_premises|24_recommended).ipynb
+            contents: source/methods/**/!(04_adversarial|06_weights|07_reweight|08_poe|10_learned_mixin|11_confidence|12_subtract|20_making|21_closed_form|23_other_premises|24_recommended).ipynb
           - section: Measures
             contents: source/measure/**/!(01_statistics|02_metrics|02_templates|13_cues|16_audit|20_reliance|30_probes).ipynb
           - section: Cleaning

@@ -30,12 +30,30 @@ def correlation_penalty(scores: torch.Tensor, targets: torch.Tensor) -> torch.Te
     labels = F.one_hot(targets, scores.shape[1]).to(scores)
     return F.cosine_similarity(scores - scores.mean(dim=0), labels - labels.mean(dim=0), dim=0).square().mean()
 
-# %% ../../nbs/source/methods/21_closed_form.ipynb #b59ecce6
+# %% ../../nbs/source/methods/21_closed_form.ipynb #f49ccc69
+def _running(old: torch.Tensor, new: torch.Tensor, rows: int, seen: int, momentum: float) -> torch.Tensor:
+    "The running moments, after a batch of `rows` whose own are `new`. `seen` counts that batch too."
+    share = max(1 - momentum, rows / seen)
+    return (1 - share) * old + share * new
+
+# %% ../../nbs/source/methods/21_closed_form.ipynb #02deb7a8
+def _random_directions(encodings: torch.Tensor, count: int, seed: int) -> torch.Tensor:
+    dim, generator = encodings.shape[1], torch.Generator().manual_seed(seed)
+    return torch.randn((dim, count), generator=generator).to(encodings) / dim**0.5
+
+
 def _with_random_units(encodings: torch.Tensor, directions: torch.Tensor) -> torch.Tensor:
     spread = (encodings.var(dim=0, correction=0) + 1e-6).sqrt()
     return torch.cat([encodings, ((encodings - encodings.mean(dim=0)) / spread @ directions).relu()], dim=1)
 
-# %% ../../nbs/source/methods/21_closed_form.ipynb #7b4a0e81
+# %% ../../nbs/source/methods/21_closed_form.ipynb #e0bd3f0d
+def _too_few_pairs(features: int) -> InputError:
+    return InputError(
+        f"closed-form needs over {2 * features:,} training pairs, and one more batch, to solve for "
+        f"{features:,} features. Use a smaller encoding, or the method adversarial."
+    )
+
+# %% ../../nbs/source/methods/21_closed_form.ipynb #946eea45
 @dataclass(eq=False, repr=False)
 class ClosedFormAdversary(Method):
     "Trains an encoder against the best linear classifier of its output."
@@ -61,8 +79,7 @@ class ClosedFormAdversary(Method):
         if not self.features:
             return encodings
         if self.directions is None:
-            shape, generator = (encodings.shape[1], self.features), torch.Generator().manual_seed(self.epoch)
-            self.directions = torch.randn(shape, generator=generator).to(encodings) / shape[0] ** 0.5
+            self.directions = _random_directions(encodings, self.features, self.epoch)
         return _with_random_units(encodings, self.directions)
 
     def penalty(self, scores: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
@@ -74,15 +91,11 @@ class ClosedFormAdversary(Method):
             return
         self.tap.remove()
         features, targets = self._widen(self.tap.output.float()), self.y.as_subclass(torch.Tensor)
-        classes = self.pred.shape[1]
-        if self.seen >= 2 * features.shape[1]:  # The batch joins the moments afterwards, so it is not memorised
+        (rows, dim), classes = features.shape, self.pred.shape[1]
+        if self.seen >= 2 * dim:
             scores = features @ best_linear(self.moments, classes).to(features)
             self.learn.loss_grad = self.loss_grad + self.strength * self.penalty(scores, targets)
         elif self.iter + 1 == self.n_iter:
-            raise InputError(
-                f"closed-form needs over {2 * features.shape[1]:,} training pairs, and one more batch, to solve for "
-                f"{features.shape[1]:,} features. Use a smaller encoding, or the method adversarial."
-            )
-        self.seen += len(targets)
-        share = max(1 - self.momentum, len(targets) / self.seen)
-        self.moments = (1 - share) * self.moments + share * moments(features, targets, classes)
+            raise _too_few_pairs(dim)
+        self.seen += rows
+        self.moments = _running(self.moments, moments(features, targets, classes), rows, self.seen, self.momentum)
