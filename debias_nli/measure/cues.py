@@ -22,6 +22,12 @@ from ..models.cuts import presence, tokens, word_tokens
 SIGNIFICANCE = 0.01
 
 # %% ../../nbs/source/measure/13_cues.ipynb #e8d0b123
+def _cue_p_values(together: np.ndarray, prior: np.ndarray) -> np.ndarray:
+    "From the count of each word with each label, the corrected chance of one so high."
+    totals = together.sum(axis=1, keepdims=True)
+    return holm(stats.binom.sf(together - 1, totals, prior).ravel()).reshape(together.shape)
+
+# %% ../../nbs/source/measure/13_cues.ipynb #7cc387bf
 _CUE_COLUMNS = ["label", "word", "hypotheses", "label_share", "pmi", "z", "p_value"]
 
 
@@ -36,8 +42,7 @@ def giveaways(
         return pd.DataFrame(columns=_CUE_COLUMNS)
     gold = np.eye(len(labels))[targets]
     together, prior = present.T @ gold, gold.mean(axis=0)
-    totals = together.sum(axis=1, keepdims=True)
-    adjusted = holm(stats.binom.sf(together - 1, totals, prior).ravel()).reshape(together.shape)
+    totals, adjusted = together.sum(axis=1, keepdims=True), _cue_p_values(together, prior)
     word, label = np.nonzero(adjusted < SIGNIFICANCE)
     count, share, expected = totals[word, 0].astype(int), (together / totals)[word, label], prior[label]
     z = (share - expected) / np.sqrt(expected * (1 - expected) / count)

@@ -48,6 +48,15 @@ class Answers:
         return Answers(TWO_WAY, np.minimum(self.gold, 1), np.minimum(self.given, 1), to_two_way(self.probabilities))
 
 # %% ../../nbs/source/measure/02_metrics.ipynb #15b214fa
+def _check_scorable(probabilities: np.ndarray, labels: tuple[str, ...], pairs: pd.DataFrame) -> None:
+    if labels not in (THREE_WAY, TWO_WAY):
+        raise InputError(f"The columns must be {THREE_WAY} or {TWO_WAY}, in that order, not {labels}.")
+    if probabilities.shape != (len(pairs), len(labels)):
+        raise InputError(f"Expected probabilities of shape {(len(pairs), len(labels))}, not {probabilities.shape}.")
+    if "label" not in pairs:
+        raise InputError("These pairs have no `label` column, so there is nothing to score them against.")
+
+# %% ../../nbs/source/measure/02_metrics.ipynb #bbb5778c
 def answers(
     probabilities: np.ndarray,  # A row for each pair
     labels: Sequence[str],  # The names of the columns: `THREE_WAY` or `TWO_WAY`
@@ -57,12 +66,7 @@ def answers(
 ) -> Answers:
     "Decide each pair, in the classes that the model and the data have in common."
     probabilities, labels = np.asarray(probabilities, dtype=np.float64), tuple(labels)
-    if labels not in (THREE_WAY, TWO_WAY):
-        raise InputError(f"The columns must be {THREE_WAY} or {TWO_WAY}, in that order, not {labels}.")
-    if probabilities.shape != (len(pairs), len(labels)):
-        raise InputError(f"Expected probabilities of shape {(len(pairs), len(labels))}, not {probabilities.shape}.")
-    if "label" not in pairs:
-        raise InputError("These pairs have no `label` column, so there is nothing to score them against.")
+    _check_scorable(probabilities, labels, pairs)
     if three_way:
         pairs = pairs.assign(label=pairs["label"].astype(object).replace("not_entailment", "neutral"))
     classes = TWO_WAY if labels == TWO_WAY else label_set(pairs)

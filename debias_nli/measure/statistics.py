@@ -79,12 +79,12 @@ def bonferroni(p_values: ArrayLike) -> np.ndarray:
     return np.minimum(raw * (~np.isnan(raw)).sum(), 1)
 
 # %% ../../nbs/source/measure/01_statistics.ipynb #93e7918d
-ALTERNATIVES = ("two-sided", "less", "greater")
-
-
 def _welch(first: np.ndarray, second: np.ndarray, axis: int = -1) -> np.ndarray:
     variance = sum(sample.var(axis=axis, ddof=1) / sample.shape[axis] for sample in (first, second))
     return (first.mean(axis=axis) - second.mean(axis=axis)) / np.sqrt(variance + 1e-24)
+
+# %% ../../nbs/source/measure/01_statistics.ipynb #a9ae6d4f
+ALTERNATIVES = ("two-sided", "less", "greater")
 
 
 def bootstrap_test(

@@ -94,9 +94,34 @@ class _ScoresTeams(Method):
         detached = self.learn is None  # The metric outlives a callback that was given to a single fit
         return math.nan if detached else float(self.hits[team].max()) / max(self.seen, 1)
 
+# %% ../../nbs/source/methods/04_adversarial.ipynb #cd67229e
+class _OrdersUpdates(_ScoresTeams):
+    "Has the classifier and the teams step before the encoder, if `updates` says so."
+
+    updates: str
+
+    def before_train(self) -> None:
+        if self.updates == "heads-first":
+            if not isinstance(getattr(self.model, "head", None), Heads):
+                raise InputError("adversarial.updates heads-first needs an LSTM or a bi-encoder of this library's.")
+            self.learn.remove_cb(HeadsFirst).add_cb(HeadsFirst([self.model.head, *self.teams.values()]))
+
+    def after_train(self) -> None:
+        self.learn.remove_cb(HeadsFirst)
+
+# %% ../../nbs/source/methods/04_adversarial.ipynb #861d0288
+def _new_teams(
+    model: nn.Module, encoder: nn.Module, dls: Any, counts: dict[str, int], head: str, width: int
+) -> dict[str, Heads]:
+    "A team for each of `counts` but the empty ones, from the encoder's output to the model's classes."
+    with torch.random.fork_rng(devices=[]):
+        encodings, logits, _ = read_batch(model, encoder, dls, next(iter(dls.valid)))
+        sizes = encodings.shape[1], logits.shape[1]
+        return {team: Heads(count, *sizes, head, width) for team, count in counts.items() if count}
+
 # %% ../../nbs/source/methods/04_adversarial.ipynb #7d62848e
 @dataclass(eq=False, repr=False)
-class GradientReversal(_ScoresTeams):
+class GradientReversal(_OrdersUpdates):
     "Trains adversaries on an encoder's output, and the encoder against them."
 
     method_name, acts, colour = "adversarial", "adversaries", "#0173B2"
@@ -122,29 +147,15 @@ class GradientReversal(_ScoresTeams):
     def _encoder(self) -> nn.Module:
         return hypothesis_encoder(self.model, self.encoder)
 
-    def _make_teams(self) -> None:
-        with torch.random.fork_rng(devices=[]):  # The rest of training draws the same numbers as without us
-            encodings, logits, _ = read_batch(self.model, self._encoder(), self.dls, next(iter(self.dls.valid)))
-            for team, count in (("adversary", self.adversaries), ("spectator", self.spectators)):
-                if count:
-                    self._add_team(team, Heads(count, encodings.shape[1], logits.shape[1], self.head, self.width))
-
     def before_fit(self) -> None:
         if not self.teams:
-            self._make_teams()
+            counts = {"adversary": self.adversaries, "spectator": self.spectators}
+            for team, heads in _new_teams(self.model, self._encoder(), self.dls, counts, self.head, self.width).items():
+                self._add_team(team, heads)
         for team, heads in self.teams.items():
             train_beside(self.learn, team, heads)
 
     after_create = before_fit
-
-    def before_train(self) -> None:
-        if self.updates == "heads-first":
-            if not isinstance(getattr(self.model, "head", None), Heads):
-                raise InputError("adversarial.updates heads-first needs an LSTM or a bi-encoder of this library's.")
-            self.learn.remove_cb(HeadsFirst).add_cb(HeadsFirst([self.model.head, *self.teams.values()]))
-
-    def after_train(self) -> None:
-        self.learn.remove_cb(HeadsFirst)
 
     def before_batch(self) -> None:
         scaled = self.training and self.adversaries and self.weighting == "code"

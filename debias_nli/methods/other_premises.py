@@ -62,9 +62,42 @@ def _made_ahead(
     cut, ends = cutter_on(data.tokenizer(pd.concat(texts)), device), np.cumsum([0, *map(len, texts)]).tolist()
     return lambda at: cut(np.arange(ends[at], ends[at + 1]), torch.arange(ends[at], ends[at + 1], device=device))
 
+# %% ../../nbs/source/methods/23_other_premises.ipynb #5617b623
+class _MakesInputs(KnowsRows):
+    "Gives a cross-encoder the made pairs of each training batch."
+
+    def before_train(self) -> None:
+        if not isinstance(self.dl, PairLoader):
+            raise InputError(f"{self.method_name} needs the loaders of `nli_dataloaders`.")
+        super().before_train()
+        self.made: Callable[[int], Sequence[torch.Tensor]] | None = None
+
+    def _made_inputs(self, shift: int) -> Sequence[torch.Tensor]:
+        if self.rows.is_cpu or self.dl.order is None:
+            texts = _made_texts(self.dl.dataset.pairs, self.rows, shift)
+            return [part.to(self.pred.device) for part in self.dl.dataset.tokenizer(texts).batch(np.arange(len(texts)))]
+        if self.made is None:
+            own = getattr(self.learn, "own_share", lambda batch: batch)  # Where several processes share a batch
+            batches = [own(rows) for rows in torch.from_numpy(self.dl.order).split(self.dl.bs)]
+            self.made = _made_ahead(self.dl.dataset, batches, self.pred.device)
+        inputs, self.made = self.made(self.iter), self.made if self.iter + 1 < self.n_iter else None
+        return inputs
+
+# %% ../../nbs/source/methods/23_other_premises.ipynb #07e01a2f
+def _unrelated_loss(logits: torch.Tensor, differs: torch.Tensor) -> torch.Tensor:
+    "`differs` is false for a pair that was dealt its own premise again, which counts for nothing."
+    labels = torch.arange(logits.shape[1], device=logits.device)
+    return (partial_losses(logits, labels != 0) * differs).mean()
+
+
+def _swapped_loss(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    "`targets` are the labels before the swap."
+    labels = torch.arange(logits.shape[1], device=logits.device)
+    return partial_losses(logits, (targets[:, None] == 2) == (labels == 2)).mean()
+
 # %% ../../nbs/source/methods/23_other_premises.ipynb #0dab7533
 @dataclass(eq=False, repr=False)
-class OtherPremises(KnowsRows):
+class OtherPremises(_MakesInputs):
     "Also trains on each hypothesis with another premise, and on each pair swapped."
 
     method_name, acts, colour = "other-premises", "variants", "#ECE133"
@@ -75,10 +108,7 @@ class OtherPremises(KnowsRows):
     swapped: float = option(0.25, "the weight of swapped pairs, which contradict only if they did", low=0)
 
     def before_train(self) -> None:
-        if not isinstance(self.dl, PairLoader):
-            raise InputError(f"{self.method_name} needs the loaders of `nli_dataloaders`.")
         super().before_train()
-        self.made: Callable[[int], Sequence[torch.Tensor]] | None = None
         self.premise_ids = torch.as_tensor(sentence_ids(self.dl.dataset.pairs["premise"])).to(self.dls.device)
 
     def before_batch(self) -> None:
@@ -92,24 +122,11 @@ class OtherPremises(KnowsRows):
             return self.model.classify(*_made_encodings(self.tap.output, shift)).chunk(2)
         return self.model(*self._made_inputs(shift)).chunk(2)
 
-    def _made_inputs(self, shift: int) -> Sequence[torch.Tensor]:
-        if self.rows.is_cpu or self.dl.order is None:
-            texts = _made_texts(self.dl.dataset.pairs, self.rows, shift)
-            return [part.to(self.pred.device) for part in self.dl.dataset.tokenizer(texts).batch(np.arange(len(texts)))]
-        if self.made is None:
-            own = getattr(self.learn, "own_share", lambda batch: batch)  # Where several processes share a batch
-            batches = [own(rows) for rows in torch.from_numpy(self.dl.order).split(self.dl.bs)]
-            self.made = _made_ahead(self.dl.dataset, batches, self.pred.device)
-        inputs, self.made = self.made(self.iter), self.made if self.iter + 1 < self.n_iter else None
-        return inputs
-
     def before_backward(self) -> None:  # By now, no other method is listening to the encoder
-        shift, labels = len(self.rows) // 2, torch.arange(self.pred.shape[1], device=self.pred.device)
+        shift = len(self.rows) // 2
         with autocast_of(self.learn):
             (unrelated, swapped), premises = self._logits(shift), self.premise_ids[self.rows]
-        differs = (premises != premises.roll(shift))[: len(unrelated)]
-        loss = self.unrelated * (partial_losses(unrelated, labels != 0) * differs).mean()
-        if len(labels) == 3:  # Two classes do not say which pairs are contradictions
-            contradicts = self.y.as_subclass(torch.Tensor)[-len(swapped) :, None] == 2
-            loss = loss + self.swapped * partial_losses(swapped, contradicts == (labels == 2)).mean()
+        loss = self.unrelated * _unrelated_loss(unrelated, (premises != premises.roll(shift))[: len(unrelated)])
+        if self.pred.shape[1] == 3:  # Two classes do not say which pairs are contradictions
+            loss = loss + self.swapped * _swapped_loss(swapped, self.y.as_subclass(torch.Tensor)[-len(swapped) :])
         self.learn.loss_grad = self.loss_grad + loss

@@ -35,9 +35,26 @@ def _scheduled(power: float, schedule: str, progress: float) -> float:
     done = round(progress, 2)  # Each change of λ weighs the whole training set again
     return power * {"constant": 1, "rise": done, "fall": 1 - done}[schedule]
 
+# %% ../../nbs/source/methods/07_reweight.ipynb #bbd388bd
+class _KeepsWeights(ExpertLoss):
+    "Keeps each training pair's weight at the current λ."
+
+    groups: np.ndarray
+    current_power: float
+
+    def _set_power(self, power: float, by_class: bool) -> None:
+        if power != self.current_power:
+            self.current_power = power
+            self.powers = class_powers(self.probabilities, self.groups, power) if by_class else np.array([power])
+            self.divisors = weight_scales(self.probabilities, self.groups, self.powers)
+            self.weights = self._weigh(self.probabilities, self.groups)
+
+    def _weigh(self, probabilities: np.ndarray, groups: np.ndarray) -> torch.Tensor:
+        return self.on_device(raw_weights(probabilities, self.powers[groups]) / self.divisors[groups])
+
 # %% ../../nbs/source/methods/07_reweight.ipynb #e48e8183
 @dataclass(eq=False, repr=False)
-class Reweight(ExpertLoss):
+class Reweight(_KeepsWeights):
     "Weights each pair's loss by how unsure the expert is."
 
     method_name, acts, colour = "poe-reweight", "weights", "#DE8F05"
@@ -63,20 +80,9 @@ class Reweight(ExpertLoss):
         self.groups = self.dl.dataset.targets.numpy() if self.by_class else np.zeros(len(self.probabilities), int)
         self.current_power = math.nan
 
-    def _follow_schedule(self) -> None:
-        power = _scheduled(self.power, self.schedule, self.pct_train)
-        if power != self.current_power:
-            self.current_power = power
-            self.powers = class_powers(self.probabilities, self.groups, power) if self.by_class else np.array([power])
-            self.divisors = weight_scales(self.probabilities, self.groups, self.powers)
-            self.weights = self._weigh(self.probabilities, self.groups)
-
-    def _weigh(self, probabilities: np.ndarray, groups: np.ndarray) -> torch.Tensor:
-        return self.on_device(raw_weights(probabilities, self.powers[groups]) / self.divisors[groups])
-
     def batch_weights(self) -> torch.Tensor:
         "The weights of the pairs in this batch."
-        self._follow_schedule()
+        self._set_power(_scheduled(self.power, self.schedule, self.pct_train), self.by_class)
         if self.timing == "offline":
             return self.weights[self.rows]
         rows = self.rows.cpu().numpy()
