@@ -1283,6 +1283,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                          'debias_nli/experiments/findings/verdict.py'),
                                                          'debias_nli.experiments.findings.verdict.Reading.sentences': ( 'source/experiments/findings/verdict.html#reading.sentences',
                                                                                                                         'debias_nli/experiments/findings/verdict.py'),
+                                                         'debias_nli.experiments.findings.verdict._leaders': ( 'source/experiments/findings/verdict.html#_leaders',
+                                                                                                               'debias_nli/experiments/findings/verdict.py'),
                                                          'debias_nli.experiments.findings.verdict.called': ( 'source/experiments/findings/verdict.html#called',
                                                                                                              'debias_nli/experiments/findings/verdict.py'),
                                                          'debias_nli.experiments.findings.verdict.data_faults': ( 'source/experiments/findings/verdict.html#data_faults',

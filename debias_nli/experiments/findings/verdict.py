@@ -50,6 +50,12 @@ def called(name: str) -> str:
     own = {"baseline": "the baseline", UNTOUCHED: "the untouched checkpoint"}
     return own.get(name, f"“{name}”" if "," in name else name)
 
+# %% ../../../nbs/source/experiments/findings/06_verdict.ipynb #4a4f9a5d
+def _leaders(figures: pd.Series) -> list[str]:
+    "The name of the highest fraction, and then those within 0.05 points of it."
+    ranked = figures.sort_values(ascending=False, kind="stable")
+    return list(ranked.index[ranked > ranked.max() - 0.0005])
+
 # %% ../../../nbs/source/experiments/findings/06_verdict.ipynb #eef582e1
 class Reading:
     "What a verdict says of these scores."
@@ -71,7 +77,7 @@ class Reading:
         if not self.is_tested:
             ranked = self._sound(self.means.loc[trained, both].sum(axis=1))
         self.rivals = (self.tests["name"].nunique() if self.is_tested else len(trained)) - 1
-        self.best = ranked.idxmax() if len(ranked) else trained[0]
+        self.best, *self.tied = _leaders(ranked) or [trained[0]]
         majority = figure_of(scores.results, "majority_accuracy").mean()
         self.learnt_nothing = self.means.loc[trained, "test"].max() <= majority and not self.collapsed
         self.own = self.tests[self.tests["name"] == self.best].set_index("figure")
@@ -107,19 +113,22 @@ class Reading:
 
     def _on_best(self) -> str:
         best, kind = called(self.best), "configuration" if self.scores.settings else "method"
-        of = f"Of {counted(self.rivals + 1, kind)}"
+        leaders = listed(map(called, [self.best, *self.tied]), 4)
+        lead, it = (f"{leaders} tie for best", best) if self.tied else (f"{best} does best", "it")
+        of = f"Of {counted(self.rivals + 1, kind)}, {lead} on balance"
         if not self.is_tested:
             said = scores_in_words(self._few(self.means.loc[self.best]))
             if self.rivals and self.best not in self.collapsed:
-                return f"{of}, {best} does best on balance: it {said}."
+                return f"{of}: {it} {said}."
             return f"{'The baseline' if self.best == 'baseline' else f'The {best} model'} {said}."
         own = self.own[self.own.index.isin(["test", "hard split"])]
         against, moved = called(self.reference), changes_in_words(self._few(self.own["difference"]))
         if not self.rivals:
             return f"Against {against}, {best} {moved}."
         if round(100 * own["difference"].sum(), 1) > 0:
-            return f"{of}, {best} does best on balance: against {against}, it {moved}."
-        return f"On balance no {kind} beats {against}: the nearest, {best}, {moved}."
+            return f"{of}: against {against}, {it} {moved}."
+        nearest = f"{leaders} tie for nearest, and {best}" if self.tied else f"the nearest, {best},"
+        return f"On balance no {kind} beats {against}: {nearest} {moved}."
 
     def _on_checkpoint(self) -> list[str]:
         if not (self.scores.runs["method"] == UNTOUCHED).any() or self.best in self.collapsed:
@@ -137,7 +146,9 @@ class Reading:
         opening = "A linear probe of the hypothesis encoding"
         if row["difference"] > -0.01:
             return [f"{opening} finds about as much bias as before, or more: at least {percent(rows['mean'].min())}."]
-        reads = f"{percent(row['mean'])} of the labels after {called(row['name'])}"
+        lowest = _leaders(-rows[rows["reference"] == row["reference"]].set_index("name")["difference"])
+        after = "each of " * (len(lowest) > 1) + listed(map(called, lowest), 4)
+        reads = f"{percent(row['mean'])} of the labels after {after}"
         return [f"{opening} reads {reads}, against {percent(row['reference_mean'])} for {called(row['reference'])}."]
 
     def sentences(self, faults: list[str], expert: str) -> list[str]:
