@@ -53,7 +53,9 @@ def _transformer(checkpoint: Checkpoint, config: dict[str, Any]) -> tuple[Any, A
     return model, tokenizer
 
 
-def _load_ours(folder: Path, device: torch.device, trust_remote_code: bool) -> Any:
+def _load_ours(
+    folder: Path, device: torch.device, trust_remote_code: bool
+) -> NeuralPredictor | LinearExpert | ExpertEnsemble:
     config = read_config(folder)
     if config["kind"] == "linear-expert":
         return LinearExpert.load(folder)
@@ -76,7 +78,7 @@ def load_predictor(
     trust_remote_code: bool = False,  # Run code that comes with the checkpoint
     allow_pickle: bool = False,  # Load weights that are not in safetensors format
     precision: str = "exact",  # Or `fast`, which may change a few answers; or `bf16`, `fp16` or `int8`
-) -> Any:
+) -> NeuralPredictor | LinearExpert | ExpertEnsemble:
     "Load a model as a predictor: pairs in, probabilities out, with the columns named by `.labels`."
     folder, device = Path(model).expanduser(), pick_device(device)
     if (folder / "run.json").is_file():

@@ -141,7 +141,7 @@ def open_expert(config: RunConfig, dls: PairLoaders, folder: Path) -> tuple[Any,
     on_train = load_file(folder / "train_answers.safetensors")["probabilities"]
     if not any(folder.glob("[0-9]*.safetensors")):  # No member left answers in its place
         return load(folder), on_train
-    members = []
+    members: list[Any] = []
     for number, member in enumerate(expert_members(config.expert)):
         if (file := folder / f"{number}.safetensors").exists():
             stored, refit = load_file(file), partial(_fit, member, config, dls, None, dls.train_ds.pairs)
