@@ -44,11 +44,24 @@
     return key;
   }
 
-  function keepNumbersWhole(cell) {
+  function textNodes(cell) {
     const walker = document.createTreeWalker(cell, NodeFilter.SHOW_TEXT);
     const nodes = [];
     while (walker.nextNode()) nodes.push(walker.currentNode);
-    for (const node of nodes.filter((each) => !each.parentElement.closest("math"))) {
+    return nodes.filter((each) => !each.parentElement.closest("math"));
+  }
+
+  // A browser sees no place to break `a+b` or `a_b`, so in a narrow column it would cut a word.
+  function markJoints(cell) {
+    for (const node of textNodes(cell)) {
+      for (const found of [...node.data.matchAll(/[a-z][+_/.](?=[a-z])/gi)].reverse()) {
+        node.splitText(found.index + 2).before(make("wbr"));
+      }
+    }
+  }
+
+  function keepNumbersWhole(cell) {
+    for (const node of textNodes(cell)) {
       for (const found of [...node.data.matchAll(NUMBER)].reverse()) {
         const range = new Range();
         range.setStart(node, found.index);
@@ -63,6 +76,7 @@
     if (!columns.length) continue;
     const key = columns.find(({ cells }) => cells[0].matches(".key")) ?? keyOf(columns);
     for (const cell of key.cells) cell.classList.add("key", ...(longest(key.body) > 14 ? ["long"] : []));
+    key.body.filter((cell) => cell.matches(".long")).forEach(markJoints);
     for (const { body } of columns) {
       const hasSentences = longest(body.filter((cell) => !isFigure(cell))) > 24;
       for (const cell of body) {
@@ -85,6 +99,16 @@
     });
     observer.observe(frame);
     observer.observe(table);
+  }
+
+  // Diagrams
+
+  // A phone has height to spare and no width. Mermaid reads these once the page has loaded.
+  if (main.clientWidth < 700) {
+    const narrow = '%%{init: {"flowchart": {"nodeSpacing": 16, "rankSpacing": 28, "wrappingWidth": 110, "padding": 8}}}%%';
+    for (const diagram of main.querySelectorAll("pre.mermaid-js")) {
+      diagram.textContent = diagram.textContent.replace("flowchart LR", `${narrow}\nflowchart TB`);
+    }
   }
 
   // Figures

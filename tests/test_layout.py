@@ -7,6 +7,7 @@ import shutil
 import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from itertools import pairwise, product
 from pathlib import Path
 from urllib.parse import urljoin
 
@@ -58,6 +59,20 @@ FAULTS = """() => {
   }
   return faults;
 }"""
+
+# The words of the key columns that lie on two lines.
+BROKEN_WORDS = """() => [...document.querySelectorAll(".key")].flatMap((cell) => {
+  const broken = [], texts = document.createTreeWalker(cell, NodeFilter.SHOW_TEXT);
+  for (let node; (node = texts.nextNode()); ) {
+    for (const found of node.data.matchAll(/[a-z]+/gi)) {
+      const range = new Range();
+      range.setStart(node, found.index);
+      range.setEnd(node, found.index + found[0].length);
+      if (new Set([...range.getClientRects()].map((box) => box.top)).size > 1) broken.push(found[0]);
+    }
+  }
+  return broken;
+})"""
 
 
 @pytest.fixture(scope="module")
@@ -219,6 +234,42 @@ def test_the_site_on_a_phone_marks_wide_tables_and_enlarges_figures(site, tab):
     assert tab.locator("dialog img").bounding_box()["width"] > 1.5 * PHONE["width"]
     tab.get_by_role("button", name="Close").click()
     expect(tab.locator("dialog")).to_have_count(0)
+
+
+def test_the_sites_diagrams_are_named_whole_and_legible(site, tab):
+    notebooks = [path for path in (ROOT / "nbs").rglob("*.ipynb") if ".ipynb_checkpoints" not in path.parts]
+    notebooks = [path for path in notebooks if "```{mermaid}" in path.read_text("utf-8")]
+    pages = [page_of(path.relative_to(ROOT / "nbs").as_posix()) for path in notebooks]
+    assert pages
+    for page, size in product(pages, [DESKTOP, PHONE]):
+        tab.set_viewport_size(size)
+        tab.goto(f"{site}/{page}")
+        diagram = tab.locator("svg.mermaid-js").first
+        expect(diagram).to_have_accessible_name(re.compile(r"\w"))
+        expect(diagram).to_have_accessible_description(re.compile(r"\w"))
+        box, column = diagram.bounding_box(), tab.locator("main").bounding_box()
+        assert box["x"] + box["width"] <= column["x"] + column["width"] + 1, page
+        assert 16 * box["width"] / diagram.evaluate("svg => svg.viewBox.baseVal.width") > 10, (
+            page
+        )  # Its type, in pixels
+
+
+def test_the_site_on_a_phone_breaks_no_methods_name_within_a_word(site, tab):
+    tab.set_viewport_size(PHONE)
+    tab.goto(f"{site}/leaderboard.html")
+    assert tab.locator(".key", has_text="other-premises+erase").count() and not tab.evaluate(BROKEN_WORDS)
+    # The control: with nowhere better to break, a word is cut.
+    tab.evaluate("document.querySelectorAll('wbr').forEach((joint) => joint.remove())")
+    assert tab.evaluate(BROKEN_WORDS)
+
+
+@pytest.mark.parametrize("size", [DESKTOP, PHONE], ids=["desktop", "phone"])
+def test_the_sites_subtitle_stands_apart(site, tab, size):
+    tab.set_viewport_size(size)
+    tab.goto(f"{site}/source/models/eraser.html")
+    boxes = [tab.locator(each).first.bounding_box() for each in ("h1.title", "header .description", "main > p")]
+    above, below = (lower["y"] - upper["y"] - upper["height"] for upper, lower in pairwise(boxes))
+    assert 4 < above < below and len({box["x"] for box in boxes}) == 1
 
 
 def test_the_sites_search_puts_a_commands_page_first(site, tab):

@@ -56,3 +56,10 @@ def test_no_stored_output_names_an_installation():
     notebooks = [path for path in (ROOT / "nbs").rglob("*.ipynb") if ".ipynb_checkpoints" not in path.parts]
     outputs = {path: [cell.get("outputs") for cell in nbformat.read(path, 4).cells] for path in notebooks}
     assert outputs and not [name for name, shown in outputs.items() if "site-packages" in str(shown)]
+
+
+def test_every_diagram_has_alt_text():
+    notebooks = [path for path in (ROOT / "nbs").rglob("*.ipynb") if ".ipynb_checkpoints" not in path.parts]
+    cells = [(path.name, cell.source) for path in notebooks for cell in nbformat.read(path, 4).cells]
+    diagrams = [(name, each) for name, text in cells for each in re.findall(r"```\{mermaid\}.*?```", text, re.DOTALL)]
+    assert diagrams and not [name for name, each in diagrams if not ("accTitle: " in each and "accDescr: " in each)]
