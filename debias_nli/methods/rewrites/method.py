@@ -49,7 +49,9 @@ class Rewrites(Method):
 
     def before_backward(self) -> None:
         rows = torch.randint(len(self.possible), (max(round(self.share * len(self.y)), 1),))
+        batch = *self.tokenized.batch(rows.numpy()), self.possible[rows]
+        *inputs, possible = (part.to(self.pred.device, non_blocking=self.pred.is_cuda) for part in batch)
         with autocast_of(self.learn):
-            logits = self.model(*(part.to(self.pred.device) for part in self.tokenized.batch(rows.numpy())))
-        loss = partial_losses(logits, self.possible[rows].to(logits.device)).mean()
+            logits = self.model(*inputs)
+        loss = partial_losses(logits, possible).mean()
         self.learn.loss_grad = self.loss_grad + self.weight * loss
