@@ -41,6 +41,7 @@ FINALISTS = [
     ("other-premises+erase", 0.5),
     ("other-premises+closed-form+erase", 0.1),
     ("focal", 0.75),
+    ("rewrites", 0.25),
 ]
 OTHERS = [
     ("erase", None),
@@ -80,7 +81,7 @@ def scorer_for(model):
 def rows_of(model, method, setting, seed):
     name, scorer = method if setting is None else f"{method}@{find_dial(method).option}={setting}", scorer_for(model)
     rows = scorer(name, seed)["results"]
-    if (method, setting) in FINALISTS[:3]:
+    if (method, setting) in (*FINALISTS[:3], ("rewrites", 0.25)):
         suites = check(scorer.trainer.model(name, seed)).table
         for suite, rates in suites.groupby("suite", sort=False):
             own, controls = rates["pass_rate"][~rates["control"]].item(), rates["pass_rate"][rates["control"]].max()
