@@ -11,6 +11,7 @@ import argparse
 from .engine_options import add_engine_options, assignments, engine_options
 from .options import add_read_options, read_options
 from .output import add_experiment_output_options, check_output, show
+from ..experiments.study.study import StudyPlan
 from ..messages import InputError, log
 from ..papers.catalogue import EXPERIMENTS, SCALES
 from ..papers.studies import run_study
@@ -49,7 +50,7 @@ def main(arguments: argparse.Namespace) -> int:
     own = {name: getattr(arguments, name) for name in names} | engine_options(arguments)
     result = run_study(**own, read_options=read_options(arguments), options=assignments(arguments.set))
     show(result, arguments)
-    if arguments.dry_run:
+    if isinstance(result, StudyPlan):
         return 0
     log.info(f"The report is {result.folder / 'report.html'}")
     return int(len(result.failures) > 0)

@@ -19,12 +19,13 @@ RELEASED_STEPS = 8584  # In an epoch of all of SNLI
 # %% ../../nbs/source/measure/32_relearning.ipynb #af46cf58
 def _factors(layers: list[torch.Tensor], features: torch.Tensor, wanted: torch.Tensor) -> list[list[torch.Tensor]]:
     "S and T for each layer, from the first."
-    tails, offset = [torch.eye(wanted.shape[1]).to(features).expand(len(layers[0]), -1, -1)], 0
+    identity = torch.eye(wanted.shape[1], dtype=features.dtype, device=features.device)
+    tails, offset = [identity.expand(len(layers[0]), -1, -1)], features.new_zeros(())
     for layer in reversed(layers):
         through = tails[0] @ layer.mT
         tails, offset = [through[..., :-1], *tails], offset + through[..., -1:]
     errors = ((tails[0] @ features.T + offset).softmax(dim=1) - wanted.T) / len(features)
-    total, seen = errors.sum(dim=2, keepdim=True), []
+    total, seen = errors.sum(dim=2, keepdim=True), list[torch.Tensor]()
     for before in (None, *layers[:-1]):
         seen.append(torch.cat([errors @ features if before is None else seen[-1] @ before, total], dim=2))
     return [list(pair) for pair in zip(seen, tails[1:], strict=True)]

@@ -8,6 +8,7 @@ __all__ = ['PaperStudies']
 # %% ../../nbs/source/papers/09_pages.ipynb #19feb251
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import cast
 
 import pandas as pd
 from IPython.display import HTML, Markdown, display
@@ -33,7 +34,7 @@ class PaperStudies:
     def load(self, name: str) -> StudyResult:
         "The study `name`."
         if self.retrain:
-            return run_study(name, Path(setting("runs"), f"{name}-{setting('scale')}"))
+            return cast(StudyResult, run_study(name, Path(setting("runs"), f"{name}-{setting('scale')}")))
         own, whole = Path(self.folder, name), Path(self.folder, "poe-all" if "poe" in name else "stacey-transfer")
         return load_study(whole).part(name) if whole.exists() and not own.exists() else load_study(own)
 

@@ -26,7 +26,7 @@ def methods_study(scale: str) -> Study:
 def variants_study(scale: str) -> Study:
     "The paper's two models, beside an adaptive λ, online weights and an ensemble of experts."
     study = reweighting_study(scale)
-    variants = [{"poe-reweight": {"schedule": ["rise", "fall"]}}, {"poe-reweight.by_class": True}]
+    variants: list[dict[str, Any]] = [{"poe-reweight.schedule": ["rise", "fall"]}, {"poe-reweight.by_class": True}]
     variants += [{"poe-reweight.timing": "online"}, {"expert": "hypothesis-model,overlap"}]
     return replace(study, grid=[*study.grid, *(each | {"methods": "poe-reweight"} for each in variants)])
 

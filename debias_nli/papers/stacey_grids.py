@@ -8,7 +8,7 @@ __all__ = ['Blocks', 'StaceyScale', 'stacey_scale', 'table1', 'figure1', 'figure
 
 # %% ../../nbs/source/papers/02_stacey_grids.ipynb #e5b55655
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ..data.labels import THREE_WAY
@@ -155,4 +155,4 @@ def released_study(scale: str) -> Study:
     released += ["epochs"] * (scale != "smoke")
     options = {name: value for name, value in size.keys["options"].items() if name not in released}
     grid = _blocks(size, size.dims[0], (1, 5), 1, updates=("together", "heads-first"))
-    return Study(grid=grid, **size.keys | {"options": options})
+    return replace(Study(grid=grid, **size.keys), options=options)

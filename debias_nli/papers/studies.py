@@ -19,7 +19,7 @@ from ..data.splits import data_name
 from ..devices import pick_device
 from ..experiments.engine.places import choose_place
 from ..experiments.study.folder import StudyFolder
-from ..experiments.study.study import Studying
+from ..experiments.study.study import Studying, StudyPlan
 from ..experiments.trials.describing import StudyData
 from ..experiments.trials.grid import Point, Study, expand, make_study, read_study
 from ..experiments.trials.request import digest
@@ -88,8 +88,8 @@ def run_study(
     keep_weights: bool = False,  # Save each run's model
     store: str | Path | None = None,  # Where work is shared; by default, `store` in the `runs` setting
     overwrite: bool = False,  # Train every run again, unless this is carrying on from an interruption
-) -> Any:
-    "Train and score every run that is not done yet, and write the report. Returns a `StudyResult`, or a `StudyPlan`."
+) -> StudyResult | StudyPlan:
+    "Train and score every run that is not done yet, and write the report. A dry run returns its plan."
     grid, named = _resolve(study, scale)
     if named["name"] and max_cost is not None:
         raise InputError("A paper's study sets each strength as the paper does. Use --max-cost on a grid of your own.")
