@@ -125,10 +125,17 @@ def figure1(result: Any) -> Findings:
         reference_line(axes, _majority(result), "commonest label")
         axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
     hidden = pick(runs, "probe_max20", adversaries=1) - pick(runs, "spectator", adversaries=1)
-    cost = pick(runs, "test", adversaries=most) - pick(runs, "test", adversaries=0)
+    every = adversarial_runs(result, whole=True)  # A collapse is a loss of accuracy
+    cost = pick(every, "test", adversaries=most) - pick(every, "test", adversaries=0)
     found = Findings().means("means", runs, ["adversaries"], figures, f"Accuracy {_SPREAD}.")
     return found.figure(figure, "The spectator is scored on dev as training ends, and the others on test.").claim(
-        moves("With one adversary, a fresh probe finds more than the spectator did", hidden, 4, refutable=full),
+        moves(
+            "With one adversary, a fresh probe finds more than the spectator did",
+            hidden,
+            4,
+            note="at 2,048",
+            refutable=full,
+        ),
         costs_little(f"{most} adversaries keep the task's accuracy", cost, "no loss", refutable=full),
     )
 

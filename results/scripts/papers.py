@@ -1,17 +1,23 @@
 """The papers' studies at the full-size scale, into results/studies/.
 
-    python results/scripts/papers.py [--workers N] [STUDY ...]
+    python results/scripts/papers.py [--workers N] [--dim DIM] [STUDY ...]
 
 The studies share their runs, and carry on if interrupted. Until a study of the first paper is whole, the figures of its
-finished runs wait in results/pending/, so that it can also carry on from another clone.
+finished runs wait in results/pending/, so that it can also carry on from another clone. With --dim, only the runs of
+that size are made, and the study goes into results/studies/STUDY-DIM.
 """
 
 import argparse
 import shutil
+from dataclasses import replace
 from pathlib import Path
+
+import numpy as np
 
 from debias_nli import run_study
 from debias_nli.experiments.engine.store import write_label
+from debias_nli.experiments.trials.grid import Study
+from debias_nli.papers.catalogue import EXPERIMENTS
 from debias_nli.settings import setting
 
 RESULTS = Path(__file__).parents[1]
@@ -31,16 +37,25 @@ def set_aside(study: Path, pending: Path) -> None:
         shutil.copy(file, pending / f"{file.parent.name}.json")
 
 
-def publish(name: str, workers: int | None) -> None:
-    runs, pending, published = Path(setting("runs")), RESULTS / "pending" / name, RESULTS / "studies" / name
-    restore(pending, runs / "store")
+def of_one_size(name: str, dim: int) -> Study:
+    study = EXPERIMENTS[name].study("full-size")
+    blocks = [block | {"dim": dim} for block in study.grid if dim in np.atleast_1d(block["dim"])]
+    return replace(study, grid=blocks, title=f"{study.title}, at {dim}")
+
+
+def publish(name: str, dim: int | None, workers: int | None) -> None:
+    runs, pending, title = Path(setting("runs")), RESULTS / "pending" / name, f"{name}-{dim}" if dim else name
+    study, scale = (of_one_size(name, dim), None) if dim else (name, "full-size")
+    for folder in RESULTS.glob("pending/*"):
+        restore(folder, runs / "store")
     try:
-        result = run_study(name, runs / name, scale="full-size", workers=workers)
+        result = run_study(study, runs / title, scale=scale, workers=workers)
     finally:
         if name.startswith("stacey"):  # The second paper's analyses need each run's predictions too
-            set_aside(runs / name, pending)
+            set_aside(runs / title, pending)
     if result.failures.empty:
-        for folder in (pending, published):
+        published = RESULTS / "studies" / title
+        for folder in [published] if dim else [published, pending, *RESULTS.glob(f"studies/{name}-[0-9]*")]:
             shutil.rmtree(folder, ignore_errors=True)
         shutil.copytree(result.folder, published, ignore=shutil.ignore_patterns("runs", "report.html", ".lock"))
 
@@ -49,6 +64,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("studies", nargs="*", default=STUDIES)
     parser.add_argument("--workers", type=int)
+    parser.add_argument("--dim", type=int)
     arguments = parser.parse_args()
     for name in arguments.studies:
-        publish(name, arguments.workers)
+        publish(name, arguments.dim, arguments.workers)
