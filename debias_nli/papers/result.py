@@ -50,11 +50,14 @@ class StudyResult(grid.StudyResult):
     def part(self, name: str) -> "StudyResult":
         "The papers' study `name`, made of those of this one's runs that it shares."
         check_choice("study", name, EXPERIMENTS)
-        study, varied = EXPERIMENTS[name].study(self.record["scale"] or "paper"), setting_names(self.results)
+        if self.record["name"] not in EXPERIMENTS:
+            raise InputError(f"{self.folder} holds a grid of your own, and no study of the papers'.")
+        study, whole = (EXPERIMENTS[each].study(self.record["scale"]) for each in (name, self.record["name"]))
+        varied, alike = setting_names(self.results), (study.options, study.measures) == (whole.options, whole.measures)
         held = {_identity(varied, **run): key for key, run in self.record["runs"].items()}
         wanted = {_identity(varied, each.parts, each.seed, each.config.as_dict()): each for each in expand(study)}
         settings = pd.DataFrame([each.settings | {"run": held[run]} for run, each in wanted.items() if run in held])
-        if settings.empty:
+        if settings.empty or not alike:
             raise InputError(f"{self.folder} holds none of the runs of {name}.")
         results, history = (table.drop(columns=varied).merge(settings) for table in (self.results, self.history))
         runs = {key: self.record["runs"][key] for key in settings["run"]}
