@@ -66,6 +66,22 @@ def plain_kernels(device: torch.device) -> Iterator[None]:
         cuda.enable_cudnn_sdp(False)
         yield
 
+# %% ../nbs/source/basics/07_devices.ipynb #f9e28586
+def flushes_denormals() -> bool:
+    "Whether this thread takes denormal numbers for zero."
+    return not torch.tensor(1e-30) * 1e-10
+
+
+@contextmanager
+def without_denormals() -> Iterator[None]:
+    "Take denormal numbers for zero, for a block."
+    before = flushes_denormals()
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(before)
+
 # %% ../nbs/source/basics/07_devices.ipynb #2d3bbade
 @contextmanager
 def one_thread() -> Iterator[None]:

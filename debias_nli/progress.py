@@ -90,7 +90,7 @@ class Progress:
         self.is_job: bool = False
         self.moves_outer = bool(outer and outer.is_job and not aside)
         self.text: str = title or (outer.text if outer else "")
-        self.total, self.done, self.earlier = total_work, 0.0, 0.0
+        self.total, self.done, self.earlier, self.share_at_start = total_work, 0.0, 0.0, 0.0
         self.started = self.last_shown = time.monotonic()
         self.warned: set[str] = set()
 
@@ -125,8 +125,9 @@ class Progress:
             return None, "", self.text
         whole, gone = counted[-1], time.monotonic() - counted[-1].started
         estimate = f"{whole.share:.0%} done"
-        if whole.share and gone > 1:
-            estimate += f", about {tqdm.format_interval(gone / whole.share - gone)} left"
+        if whole.share > whole.share_at_start and gone > 1:
+            left = gone * (1 - whole.share) / (whole.share - whole.share_at_start)
+            estimate += f", about {tqdm.format_interval(left)} left"
         return whole.share, estimate, self.text + (f" ({counted[0].share:.0%})" if counted[1:] else "")
 
     def show(self, text: str) -> None:
@@ -145,7 +146,10 @@ class Progress:
 
     def _count(self, work: float, earlier: bool) -> None:
         work = max(min(work, self.total - self.done - self.earlier), 0)
+        is_first = not self.done
         self.done, self.earlier = self.done + work * (not earlier), self.earlier + work * earlier
+        if is_first and 0 < self.share < 0.002:  # One batch: the time so far went on getting ready
+            self.started, self.share_at_start = time.monotonic(), self.share
         if work and self.outer and self.moves_outer:
             self.outer._count(work / self.total * self.outer.total, earlier)
 

@@ -31,6 +31,17 @@ def test_a_file_gets_the_time_left_without_earlier_work(monkeypatch, capsys):
     assert capsys.readouterr().err == "25% done, about 03:30 left.\n"
 
 
+def test_getting_ready_is_not_taken_for_the_time_of_the_first_batch(monkeypatch, capsys):
+    now = [0]
+    monkeypatch.setattr(module, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
+    with Progress(1000) as progress:
+        now[0] = 300
+        progress.advance(1)
+        now[0] = 399
+        progress.advance(99)
+    assert capsys.readouterr().err == "0% done.\n10% done, about 15:00 left.\n"
+
+
 def test_a_terminal_keeps_only_the_warning():
     with redirect_stderr(Terminal()) as screen, Progress(2), Progress(3):
         log.info("Fitting.")

@@ -47,10 +47,7 @@ def stacey_scale(scale: str) -> StaceyScale:
     cut |= {"optimizer": "adamw", "schedule": "one-cycle", "learning_rate": 3e-3}
     sample = {"vectors": "google-bert/bert-base-uncased", "train_rows": 100_000, "precision": "auto"}
     if scale == "full-size":
-        keys = real | {
-            "eval_rows": 2000,
-            "options": cut | sample | {"epochs": 7, "batch_size": 256, "learning_rate": 1e-3},
-        }
+        keys = real | {"eval_rows": 2000, "options": cut | sample | {"epochs": 4, "learning_rate": 1e-3}}
         return StaceyScale(
             (256, 512, 1024, 2048), (1, 5, 10, 20), (0.1, 0.5, 0.9), ((0.2, 0.5), (0.5, 1.0)), 5, 3, 0, keys
         )

@@ -18,7 +18,7 @@ from fastai.callback.schedule import ParamScheduler, SchedLin
 from fastai.torch_core import set_seed
 
 from ...data.batches import LSTMS, PairLoaders, nli_dataloaders
-from ...devices import pick_precision
+from ...devices import pick_precision, without_denormals
 from .config import RunConfig
 from .epochs import History, Plateau, Resume
 from ...methods.learner import NLILearner, adamw, nli_learner, sgd
@@ -86,7 +86,7 @@ def train_model(
     learn, history = make_learner(config, dls, seed, methods), History(title, expert_answers)
     learn.add_cbs([history, *in_step, *([Resume(checkpoint)] if checkpoint else [])])
     rate = config.learning_rate
-    with learn.no_bar(), learn.no_logging():
+    with learn.no_bar(), learn.no_logging(), without_denormals():
         if config.schedule == "one-cycle":
             learn.fit_one_cycle(config.epochs, rate, moms=None if config.optimizer == "adamw" else (0, 0, 0))
         else:
