@@ -1,6 +1,6 @@
 """Is the GPU path right, and how fast is it?
 
-    make gpu-check [DEVICE=cuda:1] [CHECK="--out results/gpu"]
+    [CUDA_VISIBLE_DEVICES=1] make gpu-check [CHECK="--out results/gpu"]
 
 Runs the GPU tests, trains every method and a short repair on the device and on the CPU, and times us beside the peers.
 Writes agreement.csv and the tables of speed.py, and exits with 1 if a test fails or the two devices disagree. The

@@ -60,7 +60,7 @@ def _turn(name: str, number: int) -> dict[str, float]:
 
 def own_process() -> ProcessPoolExecutor:
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["__main__", "debias_nli.experiments.training.fitting"])
+    context.set_forkserver_preload(["debias_nli.experiments.training.fitting"])  # Not __main__, which may start CUDA
     return ProcessPoolExecutor(1, context)
 
 

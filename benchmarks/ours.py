@@ -11,6 +11,7 @@ from harness import Work
 
 from debias_nli import load_predictor
 from debias_nli.data.batches import PairDataset, PairLoaders
+from debias_nli.devices import without_denormals
 from debias_nli.experiments.training.config import make_config
 from debias_nli.experiments.training.epochs import History
 from debias_nli.experiments.training.fitting import make_learner
@@ -44,7 +45,7 @@ def learner(data: PairDataset, vectors: Any, device: str, method: str, options: 
 
 
 def one_epoch(learn: NLILearner, *cbs: Callback) -> None:
-    with learn.no_logging():
+    with learn.no_logging(), without_denormals():
         learn.fit(1, 1e-4, cbs=list(cbs))
 
 

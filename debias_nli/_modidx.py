@@ -4227,6 +4227,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                             'debias_nli/papers/result.py'),
                                           'debias_nli.papers.result._identity': ( 'source/papers/result.html#_identity',
                                                                                   'debias_nli/papers/result.py'),
+                                          'debias_nli.papers.result._shared_runs': ( 'source/papers/result.html#_shared_runs',
+                                                                                     'debias_nli/papers/result.py'),
                                           'debias_nli.papers.result.load_study': ( 'source/papers/result.html#load_study',
                                                                                    'debias_nli/papers/result.py')},
             'debias_nli.papers.reweighting': { 'debias_nli.papers.reweighting._tiny_model': ( 'source/papers/reweighting.html#_tiny_model',

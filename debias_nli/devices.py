@@ -76,6 +76,7 @@ def flushes_denormals() -> bool:
 def without_denormals() -> Iterator[None]:
     "Take denormal numbers for zero, for a block."
     before = flushes_denormals()
+    torch.ones(2**17)  # Starts PyTorch's threads, which would otherwise inherit the switch and keep it
     torch.set_flush_denormal(True)
     try:
         yield

@@ -2,6 +2,8 @@
 
 import pickle
 import shutil
+import subprocess
+import sys
 from contextlib import ExitStack, nullcontext
 from functools import partial
 
@@ -280,3 +282,25 @@ def test_what_the_leader_sends_lands_on_each_followers_own_device(small_corpus):
     sent = pickle.loads(pickle.dumps(team._Parcel([expert], torch.device("cpu"))))
     assert all(weight.is_meta for weight in sent.opened_on(torch.device("meta"))[0].model.parameters())
     assert (sent.opened_on(torch.device("cpu"))[0](small_corpus["test"]) == expert(small_corpus["test"])).all()
+
+
+def test_running_out_of_memory_in_training_is_named(cli, monkeypatch, tmp_path):
+    def fill(*given, **named):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    monkeypatch.setattr(torch.Tensor, "backward", fill)
+    status, _, said = cli("run", "--methods", "baseline", "--train-rows", 100, "--probe-rows", 0, "--out", tmp_path)
+    assert status == 2 and "The GPU ran out of memory" in said and "--batch-size" in said
+
+
+@pytest.mark.slow
+def test_no_thread_goes_on_flushing_denormals():
+    code = """
+import torch
+from debias_nli.devices import without_denormals
+torch.set_num_threads(2)
+with without_denormals():
+    torch.ones(2**20) * 2
+assert (torch.full([2**20], 1e-30) * 1e-10).count_nonzero() == 2**20
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)

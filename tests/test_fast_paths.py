@@ -143,7 +143,11 @@ def test_one_very_common_premise_does_not_fill_batches(small_corpus):
     assert all(len(premises.unique(dim=0)) == 2 for premises, *_ in dls.train)
 
 
-@pytest.mark.parametrize("changed", [lambda block, update, states: states, None], ids=["other sums", "an error"])
+@pytest.mark.parametrize(
+    "changed",
+    [lambda block, update, states: states, lambda block, update, states: states * torch.nan, None],
+    ids=["other sums", "NaN", "an error"],
+)
 def test_the_unpadded_pass_steps_aside_if_it_differs(small_corpus, tiny_electra, monkeypatch, capsys, changed):
     def model():
         torch.manual_seed(0)

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from fastai.optimizer import Adam
 from fastai.torch_core import set_seed
 from torch import nn
 
@@ -61,6 +62,13 @@ def one_step(corpus, updates, *more):
 def test_it_takes_the_released_step_and_the_usual_order_does_not(small_corpus):
     assert one_step(small_corpus, "heads-first") < 1e-3
     assert one_step(small_corpus, "together") > 0.05
+
+
+def test_the_encoder_takes_one_step_for_a_batch_under_fastais_optimiser(small_dls):
+    learn = nli_learner(small_dls, dim=4, opt_func=Adam, cbs=GradientReversal(1, width=4, updates="heads-first"))
+    with learn.no_bar(), learn.no_logging():
+        learn.fit(1)
+    assert {state["step"] for state in learn.opt.state.values() if "step" in state} == {len(small_dls.train)}
 
 
 def test_a_scaled_loss_takes_the_same_step(small_corpus):

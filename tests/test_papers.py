@@ -9,11 +9,13 @@ import pytest
 
 from debias_nli import load_study, run_study
 from debias_nli.experiments.trials.grid import expand
+from debias_nli.messages import InputError
 from debias_nli.papers.catalogue import EXPERIMENTS
 from debias_nli.papers.claims import FAILS, HOLDS, UNTOLD
 from debias_nli.papers.result import StudyResult
 
 PROBES = ["probe_max20", "probe_linear", "probe_mlp"]
+PUBLISHED = Path(__file__).parents[1] / "results" / "studies"
 
 
 def planted(name, figures, scale="paper"):
@@ -93,6 +95,32 @@ def test_a_method_that_always_collapses_wins_no_claim(name):
 
     found = planted(f"stacey-{name}", figures)
     assert HOLDS not in verdicts(found) and len(found.tables()["collapsed"])
+    assert not any("nan" in claim.ours for claim in found.claims)
+
+
+def test_a_lead_at_every_strength_needs_a_sound_run_at_each():
+    def figures(_, run):
+        wrecked = run["adversaries"] == 20 and run["strength"] > 0.5
+        return on_test(accuracy=0.34 if wrecked else 0.6, **dict.fromkeys(PROBES, 0.6 - 0.005 * run["adversaries"]))
+
+    lead = planted("stacey-figure2", figures).claims[0]
+    assert (lead.ours, lead.verdict) == ("+9.5 at worst (6 λ collapsed)", UNTOLD)
+
+
+@pytest.mark.parametrize(
+    ("whole", "part"),
+    [("stacey-transfer", "stacey-order"), ("poe-figure2", "poe-variants"), ("poe-table1", "poe-figure2")],
+)
+def test_a_study_does_not_pass_its_runs_off_as_those_of_other_settings(whole, part):
+    with pytest.raises(InputError, match=f"does not hold the runs of {part}"):
+        load_study(PUBLISHED / whole).part(part)
+
+
+def test_a_part_needs_its_own_tables_and_cannot_be_saved_over_the_whole():
+    whole = load_study(PUBLISHED / "poe-figure2")
+    assert whole.part("poe-table1").folder != whole.folder
+    with pytest.raises(InputError, match="needs tables that only"):
+        whole.part("poe-table2")
 
 
 def test_an_advantage_that_only_the_codes_weighting_gives():

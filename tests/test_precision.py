@@ -102,6 +102,8 @@ def test_each_command_takes_it_and_the_result_records_it(cli, folder, small_corp
         for words in ["evaluate", folder, "--data", data], ["check", folder, "--suites", "numeric"]:
             status, printed, _ = cli(*words, "--json", *flags)
             assert status == 0 and f'"predicted_in": "{used}"' in json.dumps(json.loads(printed))
+            assert cli(*words, "--report", page := tmp_path / f"{words[0]}-{used}.html", *flags)[0] == 0
+            assert used in page.read_text(encoding="utf-8").rpartition("predicted_in")[2][:30]
         assert cli("predict", folder, data, "--out", tmp_path / f"{used}.csv", *flags)[0] == 0
     exact, fast = (pd.read_csv(tmp_path / f"{name}.csv")["p_neutral"] for name in ("fp32", "int8"))
     assert 0 < (exact - fast).abs().max() < 0.03

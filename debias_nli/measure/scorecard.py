@@ -112,7 +112,7 @@ def add_evaluation_record(page: Page, record: Mapping[str, Any], sets: Iterable[
 
 def model_facts(record: Mapping[str, Any]) -> dict[str, Any]:
     "The part of a model's record that says which model it is."
-    facts = ("checkpoint", "revision", "predictions", "method", "seed")
+    facts = ("checkpoint", "revision", "predictions", "method", "seed", "predicted_in")
     return {name: record[name] for name in facts if record.get(name) is not None}
 
 # %% ../../nbs/source/measure/10_scorecard.ipynb #2597d21b

@@ -50,6 +50,7 @@ class HeadsFirst(PlainErrors):
         self.after_batch()
         weights, logits = [*nn.ModuleList(self.heads).parameters()], [call[2] for call in self.calls]
         gradients = torch.autograd.grad(self.loss_grad, weights + logits)
+        self.model.zero_grad()  # fastai's optimisers leave zeros, on which momentum would move the encoder
         for weight, gradient in zip(weights, gradients, strict=False):
             weight.grad = gradient.contiguous()
         self.learn._with_events(self.learn._step, "step", CancelStepException)

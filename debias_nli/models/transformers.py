@@ -73,7 +73,8 @@ class CrossEncoder(nn.Module):
         with _safe_in_half(self.classifier.config):
             output = self.classifier(**inputs, output_hidden_states=True)
         states = (output.get("hidden_states") or output["decoder_hidden_states"])[-1]
-        return torch.cat([output.logits.float(), states[torch.arange(len(ids)), token].float()], dim=1)
+        rows = torch.arange(len(ids), device=ids.device)
+        return torch.cat([output.logits.float(), states[rows, token].float()], dim=1)
 
     def _logits_and_features(self, ids: torch.Tensor, segments: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         real = ids != self.pad_id

@@ -112,4 +112,5 @@ def agrees_with_its_own(classifier: Any) -> bool:
             error = (torch.cat([first, classify(classifier, first)], dim=1) - theirs).abs().max()
         except (AttributeError, TypeError, RuntimeError):
             return False
-    return not error > theirs.abs().max() * max(1e-3, 16 * torch.finfo(classifier.dtype).eps)
+    limit = theirs.abs().max() * max(1e-3, 16 * torch.finfo(classifier.dtype).eps)
+    return bool(error <= limit or not limit.isfinite())  # A model that itself gives NaN is reported elsewhere

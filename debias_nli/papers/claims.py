@@ -26,6 +26,8 @@ def verdict(holds: bool, fails: bool, refutable: bool = True) -> str:
 def in_points(differences: ArrayLike) -> tuple[str, float, float]:
     "The mean of these fractions in points, as text with its interval; and the interval's ends."
     mean, low, high = (100 * value for value in mean_interval(pd.Series(differences).dropna()))
+    if pd.isna(mean):
+        return "no sound runs", low, high
     return f"{mean:+.1f}" + ("" if pd.isna(low) else f" ({low:+.1f} to {high:+.1f})"), low, high
 
 # %% ../../nbs/source/papers/01_claims.ipynb #87e3f152

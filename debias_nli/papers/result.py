@@ -18,15 +18,30 @@ from ..experiments.findings.comparisons import setting_names
 from ..experiments.study import result as grid
 from ..experiments.trials.grid import expand
 from ..messages import InputError, check_choice
-from .catalogue import EXPERIMENTS
+from ..methods.registry import method_options
+from .catalogue import EXPERIMENTS, Experiment
 from .claims import FAILS, HOLDS, UNTOLD
 from ..reporting.pages import Page
 from ..reporting.words import command, counted, listed
 
 # %% ../../nbs/source/papers/07b_result.ipynb #6c511587
-def _identity(varied: list[str], parts: dict[str, Any], seed: int, options: dict[str, Any]) -> str:
-    values = options | {f"{part}.{name}": value for part, own in parts.items() for name, value in own.items()}
-    return repr([*parts, seed, *map(values.get, varied)])
+def _identity(varied: list[str], parts: dict[str, Any], seed: int, options: dict[str, Any]) -> tuple[str, int]:
+    defaults = {name: found.default for name, found in method_options().items()}  # An older record lacks some
+    own = {f"{part}.{name}": value for part, given in parts.items() for name, value in given.items()}
+    return repr([*parts, *map((defaults | options | own).get, varied)]), seed
+
+
+def _shared_runs(result: Any, name: str) -> pd.DataFrame:
+    "The settings and key of each run of `name` that `result` holds. It has to hold every configuration."
+    study, whole = (EXPERIMENTS[each].study(result.record["scale"]) for each in (name, result.record["name"]))
+    points = expand(study)
+    varied = sorted({*setting_names(result.results), *(setting for each in points for setting in each.settings)})
+    held = {_identity(varied, **run): key for key, run in result.record["runs"].items()}
+    wanted = {_identity(varied, each.parts, each.seed, each.config.as_dict()): each for each in points}
+    lacking = {configuration for configuration, _ in wanted} - {configuration for configuration, _ in held}
+    if lacking or (study.options, study.measures) != (whole.options, whole.measures):
+        raise InputError(f"{result.folder} does not hold the runs of {name}.")
+    return pd.DataFrame([each.settings | {"run": held[run]} for run, each in wanted.items() if run in held])
 
 # %% ../../nbs/source/papers/07b_result.ipynb #4d374334
 class StudyResult(grid.StudyResult):
@@ -52,17 +67,13 @@ class StudyResult(grid.StudyResult):
         check_choice("study", name, EXPERIMENTS)
         if self.record["name"] not in EXPERIMENTS:
             raise InputError(f"{self.folder} holds a grid of your own, and no study of the papers'.")
-        study, whole = (EXPERIMENTS[each].study(self.record["scale"]) for each in (name, self.record["name"]))
-        varied, alike = setting_names(self.results), (study.options, study.measures) == (whole.options, whole.measures)
-        held = {_identity(varied, **run): key for key, run in self.record["runs"].items()}
-        wanted = {_identity(varied, each.parts, each.seed, each.config.as_dict()): each for each in expand(study)}
-        settings = pd.DataFrame([each.settings | {"run": held[run]} for run, each in wanted.items() if run in held])
-        if settings.empty or not alike:
-            raise InputError(f"{self.folder} holds none of the runs of {name}.")
+        if EXPERIMENTS[name].gather is not Experiment.gather and self.record["name"] not in (name, "poe-all"):
+            raise InputError(f"{name} needs tables that only it and poe-all make, and {self.folder} is neither.")
+        settings, varied = _shared_runs(self, name), setting_names(self.results)
         results, history = (table.drop(columns=varied).merge(settings) for table in (self.results, self.history))
         runs = {key: self.record["runs"][key] for key in settings["run"]}
-        record = self.record | {"name": name, "title": study.title, "runs": runs}
-        return replace(self, results=results, history=history, record=record)
+        record = self.record | {"name": name, "title": EXPERIMENTS[name].title, "runs": runs}
+        return replace(self, results=results, history=history, record=record, folder=self.folder / name)
 
     def _on_claims(self) -> list[str]:
         claims = self.findings.claims

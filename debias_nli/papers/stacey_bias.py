@@ -144,14 +144,16 @@ def _sweep_claims(runs: pd.DataFrame, baseline: float) -> list[Claim]:
     most, which = runs["adversaries"].max(), f"({runs['weighting'].iloc[0]} weighting)"
     means = 100 * runs.pivot_table(["fall in bias", "test"], "strength", "adversaries", dropna=False)
     falls = means["fall in bias"].reindex(columns=[1, most])
-    lead = (falls[most] - falls[1]).loc[0.1:].min()
+    ahead = (falls[most] - falls[1]).loc[0.1:]
+    lead, collapsed = ahead.min(), ahead.isna().sum()
+    at_worst = (f"{lead:+.1f} at worst" if ahead.count() else "") + (f" ({collapsed} λ collapsed)" if collapsed else "")
     cost = means["test"][most].min() - 100 * baseline
-    leads = verdict(lead > 2, lead < -2, is_full(runs))
+    leads = verdict(lead > 2 and not collapsed, lead < -2, is_full(runs))
     return [
         Claim(
             f"{most} adversaries remove more than one, at every λ from 0.1 {which}",
             "they do, at 2,048",
-            f"{lead:+.1f} at worst",
+            at_worst.strip(),
             leads,
         ),
         Claim(

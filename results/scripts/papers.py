@@ -39,11 +39,11 @@ def set_aside(study: Path, pending: Path) -> None:
 
 def of_one_size(name: str, dim: int) -> Study:
     study = EXPERIMENTS[name].study("full-size")
-    blocks = [block | {"dim": dim} for block in study.grid if dim in np.atleast_1d(block["dim"])]
+    blocks = [block | {"dim": dim} for block in study.grid if dim in np.atleast_1d(block.get("dim", []))]
     return replace(study, grid=blocks, title=f"{study.title}, at {dim}")
 
 
-def publish(name: str, dim: int | None, workers: int | None) -> None:
+def publish(name: str, dim: int | None, workers: int | None) -> bool:
     runs, pending, title = Path(setting("runs")), RESULTS / "pending" / name, f"{name}-{dim}" if dim else name
     study, scale = (of_one_size(name, dim), None) if dim else (name, "full-size")
     for folder in RESULTS.glob("pending/*"):
@@ -58,6 +58,7 @@ def publish(name: str, dim: int | None, workers: int | None) -> None:
         for folder in [published] if dim else [published, pending, *RESULTS.glob(f"studies/{name}-[0-9]*")]:
             shutil.rmtree(folder, ignore_errors=True)
         shutil.copytree(result.folder, published, ignore=shutil.ignore_patterns("runs", "report.html", ".lock"))
+    return result.failures.empty
 
 
 if __name__ == "__main__":
@@ -66,5 +67,6 @@ if __name__ == "__main__":
     parser.add_argument("--workers", type=int)
     parser.add_argument("--dim", type=int)
     arguments = parser.parse_args()
-    for name in arguments.studies:
-        publish(name, arguments.dim, arguments.workers)
+    names = [name for name in arguments.studies if not arguments.dim or of_one_size(name, arguments.dim).grid]
+    done = [publish(name, arguments.dim, arguments.workers) for name in names]
+    raise SystemExit(not all(done))

@@ -13,11 +13,17 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from debias_nli.experiments.engine.plan import Bench, Job
 from debias_nli.experiments.engine.store import Store
 from debias_nli.messages import InputError
 
 # %% ../../../nbs/source/experiments/engine/03_here.ipynb #801d10ef
+_OUT_OF_MEMORY = (
+    "The GPU ran out of memory. Free some, or use a smaller --batch-size, fewer --workers or, if the model is probed, "
+    "fewer --probe-rows."
+)
 _one_at_a_time = threading.Lock()  # Seeds belong to the process, so jobs on two threads would disturb each other
 
 
@@ -29,7 +35,10 @@ def do_job(name: str, action: Callable[[Bench], None], store: Store, *given: Any
             shutil.rmtree(home / "out", ignore_errors=True)
             for folder in ("out", "work"):
                 (home / folder).mkdir(parents=True, exist_ok=True)
-            action(Bench(home / "out", home / "work", *given))
+            try:
+                action(Bench(home / "out", home / "work", *given))
+            except torch.OutOfMemoryError:
+                raise InputError(_OUT_OF_MEMORY) from None
             store.add(name, home / "out")
         shutil.rmtree(home, ignore_errors=True)
 

@@ -189,7 +189,8 @@ def _add_making(page: Page, result: RepairResult) -> None:
     page.table(tried.rename(columns={"rows": "dev pairs"}), "strengths", strengths)
     sets = [*plan["sources"].items(), *((name, {"test": found}) for name, found in plan["eval"].items())]
     data = [{"dataset": name, "split": split, **found} for name, splits in sets for split, found in splits.items()]
-    method = f"{_method(result)} Both models were scored in fp32. repair.json has the whole record."
+    precision = result.record["environment"].get("predicted_in", "fp32")
+    method = f"{_method(result)} Both models were scored in {precision}. repair.json has the whole record."
     add_record(page, [result.record["environment"]], data, plan["options"], method)
 
 # %% ../../../nbs/source/experiments/repair/09_result.ipynb #8884f3e7
