@@ -5,12 +5,14 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from unittest.mock import Mock
 
 import pandas as pd
 import pytest
+import torch
 
 from debias_nli import (
     MEASURES,
@@ -27,6 +29,7 @@ from debias_nli import (
     run_study,
 )
 from debias_nli.experiments.engine.store import Store
+from debias_nli.experiments.engine.workers import Workers
 from debias_nli.experiments.training import epochs
 from debias_nli.files import write_json
 
@@ -421,3 +424,17 @@ def test_workers_give_a_run_the_same_figures_with_a_users_method():
     methods = ["baseline", "confidence", Halved]
     here, there = tiny_run(methods), tiny_run(methods, out="there", workers=2)
     pd.testing.assert_frame_equal(figures(here.results), figures(there.results))
+
+
+@pytest.mark.slow
+def test_a_worker_that_has_grown_is_kept():
+    def grow(megabytes, device):
+        sys.modules[f"ballast{megabytes}"] = b"x" * (megabytes << 20)
+        time.sleep(1.1)  # loky looks at its workers' memory once a second
+        return os.getpid()
+
+    workers = Workers(torch.device("cpu"), 1)
+    try:
+        assert len({workers.result(workers.submit(grow, megabytes)) for megabytes in (1, 400, 2)}) == 1
+    finally:
+        workers.close()

@@ -191,7 +191,7 @@ reading your own files:
 what the other recipes set:
   stacey      --model=lstm --dim=2048 --pooling=last --vectors=glove.840B.300d --head=stacked --epochs=20 --batch-size=64 --batching=shuffled --optimizer=sgd --learning-rate=0.1 --schedule=plateau --clip=5 --precision=fp32 --probe-head=stacked --adversarial.adversaries=20 --adversarial.strength=0.5 --adversarial.weighting=code --adversarial.head=stacked
   poe-paper   --model=google/electra-small-discriminator --epochs=2 --batch-size=64 --accumulate=4 --batching=shuffled --learning-rate=5e-05 --schedule=linear --clip=1 --precision=fp16 --expert=hypothesis-model --expert-folds=1 --poe-reweight.power=1.5
-  demo        --vectors=learned --dim=64 --head=linear --batch-size=64 --epochs=5 --learning-rate=0.01 --pooling=mean --weight-decay=2.0 --precision=fp32 --probe-rows=2000 --poe.strength=1.0 --closed-form.strength=1.0 --adversarial.head=mlp --adversarial.width=256 --adversarial.weighting=paper --adversarial.strength=0.8
+  demo        --vectors=learned --dim=64 --head=linear --batch-size=64 --epochs=5 --learning-rate=0.01 --pooling=mean --weight-decay=2.0 --precision=fp32 --probe-rows=2000 --poe.strength=1.0 --closed-form.strength=1.0 --closed-form.momentum=0.8 --adversarial.head=mlp --adversarial.width=256 --adversarial.weighting=paper --adversarial.strength=0.8
 """,  # noqa: E501, RUF100
     "study": r"""usage: debias-nli study NAME_OR_TOML [options]
 

@@ -45,6 +45,7 @@ def _new_worker(threads: int) -> Any:
     quiet = "ignore:`torch.jit.script` is deprecated," + os.environ.get("PYTHONWARNINGS", "")
     limits = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads))
     variables = limits | {"PYTHONWARNINGS": quiet, "TQDM_DISABLE": "1"}
+    variables["LOKY_MAX_MEMORY_LEAK_SIZE"] = "1e18"  # Or loky takes a large model for a leak, and restarts the worker
     return loky.ProcessPoolExecutor(1, initializer=_start_worker, initargs=(os.getpid(), threads), env=variables)
 
 # %% ../../../nbs/source/experiments/engine/04_workers.ipynb #9c3bde19

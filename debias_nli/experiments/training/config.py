@@ -143,7 +143,7 @@ RECIPES: dict[str, dict[str, Any]] = {
     },
     "demo": _FAST_DEMO
     | {"dim": 64, "pooling": "mean", "epochs": 5, "weight_decay": 2.0, "precision": "fp32", "probe_rows": 2000}
-    | {"poe.strength": 1.0, "closed-form.strength": 1.0}
+    | {"poe.strength": 1.0, "closed-form.strength": 1.0, "closed-form.momentum": 0.8}
     | {"adversarial.head": "mlp", "adversarial.width": 256}
     | {"adversarial.weighting": "paper", "adversarial.strength": 0.8},
 }
