@@ -164,6 +164,16 @@ def test_a_reports_table_has_a_shadow_only_while_it_has_more_to_show(tab, tmp_pa
     }
 
 
+def test_a_report_on_a_phone_breaks_a_methods_name_at_its_joints(tab, tmp_path):
+    names = ["other-premises+closed-form+erase", "adversarial+confidence", "<b>+a"]
+    Page("Long").table(pd.DataFrame({"method": names, "test": 0.5})).save(tmp_path / "report.html")
+    tab.set_viewport_size(PHONE)
+    tab.goto((tmp_path / "report.html").as_uri())
+    assert tab.locator("td.key").all_text_contents() == names and not tab.evaluate(BROKEN_WORDS)
+    tab.evaluate("document.querySelectorAll('wbr').forEach((joint) => joint.remove())")
+    assert tab.evaluate(BROKEN_WORDS)
+
+
 class Quiet(SimpleHTTPRequestHandler):
     def log_message(self, *arguments):
         pass

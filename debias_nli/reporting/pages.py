@@ -23,7 +23,7 @@ from debias_nli.advice import for_caller
 from debias_nli.files import write_text
 from debias_nli.reporting.words import COMMAND, explained, wrapped
 
-# %% ../../nbs/source/reporting/02_pages.ipynb #94d2b106
+# %% ../../nbs/source/reporting/02_pages.ipynb #2407882f
 _STYLE = """
 .debias-nli { font: 15px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 0 auto; padding: 0 .6rem }
 .debias-nli :is(h1, h2, p, li, figcaption) { overflow-wrap: anywhere }
@@ -42,6 +42,7 @@ _STYLE = """
 .debias-nli .number { text-align: right } .debias-nli td.number, .debias-nli td.word { white-space: nowrap }
 .debias-nli .text { min-width: 11rem } .debias-nli td.text { overflow-wrap: anywhere }
 .debias-nli .whole { white-space: nowrap }
+@media (min-width: 601px) { .debias-nli wbr { display: none } }
 @media screen and (max-width: 900px) { .debias-nli .key { position: sticky; left: 0;
   box-shadow: inset -1px 0 #8888; background: var(--paper); color: var(--jp-content-font-color1, CanvasText) } }
 @media screen and (max-width: 600px) { .debias-nli .key.long:not(.number) { width: 7rem; min-width: 7rem;
@@ -60,6 +61,8 @@ _BODY = Environment(autoescape=True, trim_blocks=True).from_string("""\
 {% macro unbroken(text) %}{% for part in ranges.split(text) %}
 {% if loop.index is even %}<span class="whole">{{ part }}</span>{% else %}{{ part }}{% endif %}
 {% endfor %}{% endmacro %}
+{% macro jointed(name) %}{% for part in name.split("+") %}
+{{ unbroken(part) }}{% if not loop.last %}+<wbr>{% endif %}{% endfor %}{% endmacro %}
 {% macro prose(text) %}{% for part in commands.split(text) %}
 {% if loop.index is even %}<code>{{ part }}</code>{% else %}{{ part }}{% endif %}
 {% endfor %}{% endmacro %}
@@ -76,7 +79,8 @@ _BODY = Environment(autoescape=True, trim_blocks=True).from_string("""\
 <tr>{% for name in block.cells.columns %}<th class="{{ kinds[loop.index0] }}">{{ name }}</th>{% endfor %}</tr>
 {% for row in block.cells.to_numpy() %}
 <tr>{% for cell in row %}<td class="{{ kinds[loop.index0] }}">
-{{- cell if kinds[loop.index0] in ("number", "word") else unbroken(cell) }}</td>{% endfor %}</tr>
+{%- if kinds[loop.index0] in ("word key long", "text key long") %}{{ jointed(cell) }}
+{%- else %}{{ cell if kinds[loop.index0] in ("number", "word") else unbroken(cell) }}{% endif %}</td>{% endfor %}</tr>
 {% endfor %}</table></div>
 {% elif kind != "fold" %}<p class="{{ kind }}">{{ prose(block) }}</p>
 {% endif %}
