@@ -32,7 +32,7 @@ def cells(path):
 
 
 def shown(cell):
-    return "".join(output["data"]["text/markdown"] for output in cell.get("outputs", ()))
+    return "".join(output["data"].get("text/markdown", "") for output in cell.get("outputs", ()))
 
 
 def executed(path):
