@@ -7,7 +7,7 @@ TEST := DEBIAS_NLI_OFFLINE=1 OMP_NUM_THREADS=1 TOKENIZERS_PARALLELISM=false $(BI
 # nbdev imports the site's processors from .ci/.
 DOCS := PATH="$(BIN):$$PATH" PYTHONPATH="$(CURDIR)/.ci"
 
-.PHONY: install hooks demo test test-slow test-site lint export docs check-package bench gpu-check
+.PHONY: install hooks demo test test-slow test-site lint export docs check-site check-links check-package bench gpu-check
 
 install: $(INSTALLED)
 
@@ -55,5 +55,10 @@ docs: export
 	rm -rf _proc
 	$(DOCS) nbdev-readme
 	$(DOCS) nbdev-docs
+	$(MAKE) --jobs 2 check-site check-links
+
+check-site:
 	$(BIN)/python .ci/check_site.py _docs
+
+check-links:
 	$(BIN)/python .ci/check_links.py _docs README.md

@@ -60,7 +60,6 @@ def contents(folder):
     return {file: file.read_bytes() for file in Path(folder).rglob("*") if file.is_file()}
 
 
-@pytest.mark.slow
 def test_a_larger_run_trains_only_what_is_new_and_equals_one_done_at_once(trained):
     larger = {"methods": "baseline,poe", "seeds": 2, "eval": {"other": demo_corpus(10, 30, seed=1)["test"]}}
     tiny_run()
@@ -163,7 +162,6 @@ def test_a_teacher_is_trained_once_even_if_nobody_asked_for_it(trained):
     assert trained == ["baseline, seed 0", "confidence, seed 0"]
 
 
-@pytest.mark.slow
 def test_suites_and_a_new_measure_are_added_to_a_finished_run(trained, monkeypatch):
     def sureness(model, corpus, seed):
         return [(None, "test", "sureness", model(corpus["test"]).max(axis=1).mean())]
@@ -182,7 +180,6 @@ def test_suites_and_a_new_measure_are_added_to_a_finished_run(trained, monkeypat
     assert len(trained) == 1 and edited.query("metric == 'sureness'")["value"].item() == 0.125
 
 
-@pytest.mark.slow
 def test_a_study_chooses_within_a_cost_as_a_run_does():
     alone, study = tiny_run("poe", max_cost=5), tiny_study("poe", max_cost=5, keep_weights=True)
     assert study.record["chosen"]["poe"] == alone.record["chosen"]["poe"] | {"method": "poe"}
@@ -235,7 +232,6 @@ def test_overwrite_removes_only_what_the_run_wrote():
         tiny_run(["focal", Halved], dim=4)
 
 
-@pytest.mark.slow
 def test_a_users_copy_of_a_model_and_link_to_one_are_theirs():
     tiny_run("baseline,poe")
     tiny_run(out="other")
@@ -301,7 +297,6 @@ def test_kept_weights_are_those_of_an_overwritten_studys_figures():
     assert again.model(key).metadata["history"][0]["seconds"] == pytest.approx(again.history["seconds"].item())
 
 
-@pytest.mark.slow
 def test_another_cost_or_another_folder_trains_nothing(trained):
     tiny_run("poe", max_cost=0)
     trained.clear()
@@ -383,13 +378,14 @@ def test_a_label_cannot_name_a_file_elsewhere():
     assert mine.exists() and not label.exists()
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(os.name != "posix", reason="needs a limit on the size of files")
 def test_a_failed_write_exits_with_2_and_names_the_file(cli):
     script = """
 import resource, signal, sys
 from debias_nli.cli import main
 import debias_nli.commands.run
+
+pytestmark = pytest.mark.slow  # Nearly all of these train whole runs
 signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
 resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, 500_000))
 sys.exit(main())
@@ -419,14 +415,12 @@ def test_both_commands_print_json_with_a_verdict(cli):
         assert status == 0 and json.loads(printed)["verdict"].endswith((".", "`"))
 
 
-@pytest.mark.slow
 def test_workers_give_a_run_the_same_figures_with_a_users_method():
     methods = ["baseline", "confidence", Halved]
     here, there = tiny_run(methods), tiny_run(methods, out="there", workers=2)
     pd.testing.assert_frame_equal(figures(here.results), figures(there.results))
 
 
-@pytest.mark.slow
 def test_a_worker_that_has_grown_is_kept():
     def grow(megabytes, device):
         sys.modules[f"ballast{megabytes}"] = b"x" * (megabytes << 20)

@@ -26,6 +26,8 @@ from debias_nli.methods.method import Method
 from debias_nli.methods.options import option
 from debias_nli.methods.registry import METHODS
 
+pytestmark = pytest.mark.slow  # Nearly all of these train whole runs
+
 OPTIONS = {"train_rows": 400, "dim": 8, "epochs": 3, "probe_rows": 0, "precision": "fp32"}
 GRID = """
 methods = ["baseline", "poe"]
@@ -111,7 +113,6 @@ def test_the_command_compares_any_two_methods(unbroken, cli):
     assert status == 0 and json.loads(printed)["verdict"].startswith("Against poe, the baseline")
 
 
-@pytest.mark.slow
 def test_studies_share_runs_and_do_not_need_the_store_afterwards(unbroken, cli):
     store = shutil.copytree(unbroken.folder.parent / "store", "store")
     status, _, messages = cli("study", "grid.toml", "--out", "more", "--store", store, "--seeds", 3, "--device", "cpu")
@@ -143,7 +144,6 @@ def test_damaged_predictions_are_named_and_then_mended():
     assert run_study(ONE_RUN, "study").predictions(key)["demo/model"] == pytest.approx(whole)
 
 
-@pytest.mark.slow
 def test_overwrite_trains_again():
     seconds = [
         run_study(ONE_RUN, "study", overwrite=flag).history["seconds"].item() for flag in (False, False, True, True)
@@ -151,7 +151,6 @@ def test_overwrite_trains_again():
     assert seconds[0] == seconds[1] and len(set(seconds)) == 3
 
 
-@pytest.mark.slow
 def test_an_interrupted_overwrite_loses_nothing_and_carries_on(monkeypatch, cli):
     grid = ONE_RUN | {"seeds": 2}
     before, show = run_study(grid, "study").history["seconds"], StudyFolder.show
@@ -230,7 +229,6 @@ def test_a_failed_run_is_recorded_and_the_rest_go_on(cli):
 
 
 @pytest.mark.parametrize("where", ["checkpoint", "result"])
-@pytest.mark.slow
 def test_a_full_disk_stops_the_study_and_loses_nothing(unbroken, cli, monkeypatch, where):
     module, name, allowed = (epochs, "save_file", 4) if where == "checkpoint" else (storing.Store, "add", 3)
     real, calls = getattr(module, name), []
@@ -254,7 +252,6 @@ def test_a_second_process_on_the_folder_is_refused():
         run_study(ONE_RUN, "study")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("how, status", [(signal.SIGKILL, -9), (signal.SIGINT, 130)])
 def test_an_interrupted_study_ends_as_an_unbroken_one(unbroken, start, cli, how, status):
     process = start(
@@ -271,7 +268,6 @@ def test_an_interrupted_study_ends_as_an_unbroken_one(unbroken, start, cli, how,
     same(load_study("study"), unbroken)
 
 
-@pytest.mark.slow
 def test_two_processes_share_a_store_and_a_third_is_kept_out(unbroken, start, cli):
     # The second starts later, or it might take every job and leave the first nothing to be caught at.
     processes = [start(*command("--out", "first"), stdout=subprocess.DEVNULL)]
@@ -286,7 +282,6 @@ def test_two_processes_share_a_store_and_a_third_is_kept_out(unbroken, start, cl
         same(load_study(name), unbroken)
 
 
-@pytest.mark.slow
 def test_workers_die_with_their_study_and_give_the_same_results(unbroken, start):
     import psutil
 
@@ -299,7 +294,6 @@ def test_workers_die_with_their_study_and_give_the_same_results(unbroken, start)
     same(run_study("grid.toml", "study", device="cpu"), unbroken)
 
 
-@pytest.mark.slow
 def test_a_run_that_kills_its_worker_fails_alone(monkeypatch):
     @dataclass(eq=False, repr=False)
     class Fatal(Method):
@@ -315,7 +309,6 @@ def test_a_run_that_kills_its_worker_fails_alone(monkeypatch):
     assert "died" in result.failures["error"].item() and result.runs["fatal.dies"].tolist() == [False]
 
 
-@pytest.mark.slow
 def test_a_dask_cluster_survives_losing_a_worker(unbroken, start, tiny_electra, small_corpus):
     dask = pytest.importorskip("distributed")
     local = ["--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0", "--no-dashboard"]

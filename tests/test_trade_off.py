@@ -4,6 +4,8 @@ from debias_nli import InputError, ProductOfExperts, demo_corpus, evaluate, load
 from debias_nli.experiments.training import making
 from debias_nli.methods.method import Dial
 
+pytestmark = pytest.mark.slow  # Nearly all of these train whole runs
+
 SMALL = {"vectors": "learned", "dim": 16, "head": "linear", "epochs": 2, "batch_size": 64, "learning_rate": 1e-2}
 
 
@@ -12,7 +14,6 @@ def dev_means(frontier, method, split):
     return rows.groupby("setting", dropna=False)["value"].mean()
 
 
-@pytest.mark.slow
 def test_the_choice_follows_from_dev_and_is_the_model_that_is_kept(tmp_path, trained):
     corpus = demo_corpus(1500, 300)
     result = run(corpus, "subtract", max_cost=35, seeds=2, out=tmp_path, probe_rows=0, **SMALL)
@@ -43,7 +44,6 @@ def test_a_setting_that_diverges_is_left_out(small_corpus, tmp_path, monkeypatch
     assert result.frontier["setting"].dropna().unique().tolist() == [0.2]
 
 
-@pytest.mark.slow
 def test_the_test_labels_have_no_say(small_corpus, tmp_path):
     test = small_corpus["test"]
     scrambled = small_corpus | {"test": test.assign(label=test["label"].sample(frac=1, random_state=0).to_numpy())}

@@ -20,6 +20,8 @@ from debias_nli.experiments.trials.describing import StudyData, untouched_trials
 from debias_nli.experiments.trials.grid import Study, expand
 from debias_nli.methods.subtract import Subtract
 
+pytestmark = pytest.mark.slow  # Nearly all of these train whole runs
+
 QUICK = {"epochs": 1, "probe_rows": 0, "precision": "fp32"}
 SHUFFLED = ["CONTRADICTION", "ENTAILMENT", "NEUTRAL"]
 
@@ -39,7 +41,6 @@ def stored(folder):
     return json.loads((folder / "config.json").read_text(encoding="utf-8"))
 
 
-@pytest.mark.slow
 def test_a_run_keeps_the_head_and_lists_the_checkpoint(checkpoint, small_corpus, tmp_path):
     folder, pairs = checkpoint(), small_corpus["test"]
     accuracy = (in_pipeline(folder, pairs).idxmax(axis=1) == pairs["label"]).mean()
@@ -56,7 +57,6 @@ def test_a_run_keeps_the_head_and_lists_the_checkpoint(checkpoint, small_corpus,
 
 
 @pytest.mark.parametrize(("names", "rows"), [(["not_entailment", "entailment"], (1, 0)), (SHUFFLED, (2, 0, 1))])
-@pytest.mark.slow
 def test_two_class_data_keeps_a_head_of_two_or_three_classes(checkpoint, small_corpus, tmp_path, names, rows):
     folder, pairs = checkpoint(names, rows), small_corpus["test"]
     options = {"model": folder, "learning_rate": 0, "eval": {"three": pairs}, "out": tmp_path}
@@ -140,7 +140,6 @@ def test_an_expert_does_not_inherit_the_head(checkpoint, small_corpus, expert):
     assert torch.allclose(*words, atol=0.01) == (expert == "hypothesis-model")
 
 
-@pytest.mark.slow
 def test_a_study_lists_the_checkpoint_once(checkpoint, small_corpus, tmp_path):
     folder, pairs = checkpoint(), small_corpus["test"]
     grid = {"methods": ["baseline", "subtract"], "grid": {"subtract.strength": [0.01, 9]}, "seeds": 2}
@@ -154,7 +153,6 @@ def test_a_study_lists_the_checkpoint_once(checkpoint, small_corpus, tmp_path):
     assert "subtract, subtract.strength 9, seed 0, is clearly worse" in repr(result)
 
 
-@pytest.mark.slow
 def test_studies_that_share_a_store_compare_the_same_pairs(checkpoint, small_corpus, tmp_path):
     sets = [(f"set-{seed}", demo_corpus(train_rows=10, test_rows=40, seed=seed)["test"]) for seed in (1, 2)]
     study = {"data": small_corpus, "options": QUICK | {"model": str(checkpoint()), "learning_rate": 0}}
