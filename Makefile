@@ -28,7 +28,7 @@ test: install
 	$(TEST)/pytest --numprocesses auto --maxprocesses 4 -m 'not slow'
 
 test-slow: install
-	$(TEST)/pytest --numprocesses 2 -m slow
+	$(TEST)/pytest --numprocesses 2 --dist loadgroup -m slow
 
 test-site: install
 	DEBIAS_NLI_SITE=_docs $(TEST)/pytest tests/test_layout.py -k _site

@@ -4223,6 +4223,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                           'debias_nli/papers/result.py'),
                                           'debias_nli.papers.result.StudyResult.part': ( 'source/papers/result.html#studyresult.part',
                                                                                          'debias_nli/papers/result.py'),
+                                          'debias_nli.papers.result.StudyResult.save': ( 'source/papers/result.html#studyresult.save',
+                                                                                         'debias_nli/papers/result.py'),
                                           'debias_nli.papers.result.StudyResult.verdict': ( 'source/papers/result.html#studyresult.verdict',
                                                                                             'debias_nli/papers/result.py'),
                                           'debias_nli.papers.result._identity': ( 'source/papers/result.html#_identity',

@@ -132,3 +132,12 @@ def trained(monkeypatch):
 
     monkeypatch.setattr(making, "train_model", watched)
     return titles
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The long tutorials go first, so that no worker ends alone, and one worker trains the demo for all its tests."""
+    items.sort(key=lambda item: item.path.name != "test_tutorials.py")
+    for item in items:
+        if "demo_run" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group("demo"))

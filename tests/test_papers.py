@@ -116,9 +116,10 @@ def test_a_study_does_not_pass_its_runs_off_as_those_of_other_settings(whole, pa
         load_study(PUBLISHED / whole).part(part)
 
 
-def test_a_part_needs_its_own_tables_and_cannot_be_saved_over_the_whole():
-    whole = load_study(PUBLISHED / "poe-figure2")
-    assert whole.part("poe-table1").folder != whole.folder
+def test_a_part_needs_its_own_tables_and_cannot_be_saved_over_the_whole(tmp_path):
+    whole = load_study(shutil.copytree(PUBLISHED / "poe-figure2", tmp_path / "whole"))
+    with pytest.raises(InputError, match="only a part"):
+        whole.part("poe-table1").save()
     with pytest.raises(InputError, match="needs tables that only"):
         whole.part("poe-table2")
 

@@ -89,8 +89,9 @@ def test_the_released_trainer_gives_what_a_run_does(small_corpus, tmp_path):
     folder = RunFolder(tmp_path / "old")
     scorer = Scorer(Trainer(config, make_loaders(config, small_corpus), folder, result.record), "demo", {})
     frontier, chosen, names = choose_settings(scorer, result.record["plan"])
-    assert chosen == result.record["chosen"] and len(frontier) == len(result.frontier)
-    ours = result.results.query("method == 'subtract'").to_dict("records")
+    released = "not metric.str.endswith('encoding_scale')"  # A later figure
+    assert chosen == result.record["chosen"] and len(frontier) == len(result.frontier.query(released))
+    ours = result.results.query(f"method == 'subtract' and {released}").to_dict("records")
     assert figures(scorer.once(names["subtract"], 0)["results"]) == pytest.approx(figures(ours))
     assert (folder.model("subtract", 0) / "config.json").exists()
 

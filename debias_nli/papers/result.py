@@ -72,8 +72,14 @@ class StudyResult(grid.StudyResult):
         settings, varied = _shared_runs(self, name), setting_names(self.results)
         results, history = (table.drop(columns=varied).merge(settings) for table in (self.results, self.history))
         runs = {key: self.record["runs"][key] for key in settings["run"]}
-        record = self.record | {"name": name, "title": EXPERIMENTS[name].title, "runs": runs}
-        return replace(self, results=results, history=history, record=record, folder=self.folder / name)
+        record = self.record | {"name": name, "title": EXPERIMENTS[name].title, "runs": runs, "is_part": True}
+        return replace(self, results=results, history=history, record=record)
+
+    def save(self) -> None:
+        "Write the tables and the report into the folder."
+        if self.record.get("is_part"):
+            raise InputError(f"This is only a part of {self.folder}. Use save_for_paper, or page().save.")
+        super().save()
 
     def _on_claims(self) -> list[str]:
         claims = self.findings.claims
