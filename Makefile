@@ -25,7 +25,7 @@ demo: install
 
 test: install
 	$(TEST)/nbdev-test
-	$(TEST)/pytest --numprocesses auto --maxprocesses 4 -m 'not slow'
+	$(TEST)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal -m 'not slow'
 
 test-slow: install
 	$(TEST)/pytest --numprocesses 2 --dist loadgroup -m slow

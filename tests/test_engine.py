@@ -33,6 +33,8 @@ from debias_nli.experiments.engine.workers import Workers
 from debias_nli.experiments.training import epochs
 from debias_nli.files import write_json
 
+pytestmark = pytest.mark.slow  # Nearly all of these train whole runs
+
 TINY = {"vectors": "learned", "dim": 8, "head": "linear", "epochs": 1, "probe_rows": 0, "precision": "fp32"}
 BRIEF = "--out", "run", "--methods", "baseline", "--train-rows", "200", "--epochs", "1", "--probe-rows", "0"
 CORPUS = demo_corpus(train_rows=200, test_rows=60)
@@ -384,8 +386,6 @@ def test_a_failed_write_exits_with_2_and_names_the_file(cli):
 import resource, signal, sys
 from debias_nli.cli import main
 import debias_nli.commands.run
-
-pytestmark = pytest.mark.slow  # Nearly all of these train whole runs
 signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
 resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, 500_000))
 sys.exit(main())
