@@ -182,6 +182,13 @@ def test_one_of_our_own_models_keeps_its_form(parser, tmp_path):
     assert np.array_equal(learn.to_predictor()(CORPUS["test"]), before)
 
 
+@pytest.mark.slow
+def test_the_report_names_the_precision_that_both_were_scored_in(repaired, original, tmp_path):
+    fast = repair(original, CORPUS, out=tmp_path, **QUICK | {"precision": "fast", "steps": 10})
+    for result, used in (repaired, "fp32"), (fast, "int8"):
+        assert f"Both models were scored in {used}." in (result.folder / "report.html").read_text(encoding="utf-8")
+
+
 @pytest.mark.parametrize(
     ("data", "options", "message"),
     [
