@@ -216,7 +216,8 @@ def test_every_named_study_runs_and_reopens_without_its_runs(paper, tmp_path, mo
         assert load_study(name).findings.tables().keys() <= {file.stem for file in Path(name, "tables").iterdir()}
         assert str(tmp_path.parent) not in Path(name, "study.json").read_text()
     whole = load_study({"stacey": "stacey-transfer", "poe": "poe-all"}[paper])
-    apart = ("stacey-relearning", "stacey-recipe", "poe-variants")
-    for name in [name for name in EXPERIMENTS if name.startswith(paper) and name not in apart]:
+    parts = [name for name, each in EXPERIMENTS.items() if each.whole == whole.record["name"]]
+    assert len(parts) == 11
+    for name in parts:
         own, part = load_study(name).findings.tables(), whole.part(name).findings.tables()
         assert {key: table.to_csv() for key, table in part.items()} == {key: own[key].to_csv() for key in own}

@@ -42,6 +42,7 @@ class Experiment:
     grid: Callable[[str], Study]  # Its runs, at a scale
     findings: Callable[[Any], Findings]  # From the finished study
     gather: Callable[[Any, StudyData], dict[str, pd.DataFrame]] = lambda result, data: {}
+    whole: str | None = None  # The larger study that has its runs, and the tables that `gather` makes
 
     def study(self, scale: str) -> Study:
         "What to run."
@@ -59,20 +60,22 @@ class Experiment:
 
 # %% ../../nbs/source/papers/07_catalogue.ipynb #ebfa9422
 def _stacey(title: str, blocks: Any, findings: Callable[[Any], Findings]) -> Experiment:
-    return Experiment(f"Stacey et al., {title}", partial(stacey_grids.stacey_study, blocks), findings)
+    grid = partial(stacey_grids.stacey_study, blocks)
+    return Experiment(f"Stacey et al., {title}", grid, findings, whole="stacey-transfer")
 
 
 def _second(title: str, *analysis: Any, sweep: bool = False) -> Experiment:
-    return Experiment(f"arXiv 2604.19069, {title}", partial(reweighting.reweighting_study, sweep=sweep), *analysis)
+    grid = partial(reweighting.reweighting_study, sweep=sweep)
+    return replace(Experiment(f"arXiv 2604.19069, {title}", grid, *analysis), whole="poe-all")
 
 
-def _beyond(title: str, grid: Callable[[str], Study], *gather: Any) -> Experiment:
-    return Experiment(f"arXiv 2604.19069, {title}", grid, reweighting_beyond.side_by_side, *gather)
+def _beyond(title: str, grid: Callable[[str], Study], **more: Any) -> Experiment:
+    return Experiment(f"arXiv 2604.19069, {title}", grid, reweighting_beyond.side_by_side, **more)
 
 
 def _gather_all(result: Any, data: StudyData) -> dict[str, pd.DataFrame]:
     pair = result.part("poe-table1")
-    parts = (each for name, each in EXPERIMENTS.items() if name.startswith("poe") and name != "poe-all")
+    parts = (each for each in EXPERIMENTS.values() if each.whole == "poe-all")
     return {name: table for each in parts for name, table in each.gather(pair, data).items()}
 
 # %% ../../nbs/source/papers/07_catalogue.ipynb #3012bcd1
@@ -107,9 +110,9 @@ EXPERIMENTS = {
     "poe-negation": _second("negation with high overlap", _cases.negation, _cases.gather_negation),
     "poe-timing": _second("training time", reweighting.timing),
     "poe-behaviour": _second("the behavioural suites", reweighting.behaviour),
-    "poe-methods": _beyond("beside other methods", reweighting_beyond.methods_study),
+    "poe-methods": _beyond("beside other methods", reweighting_beyond.methods_study, whole="poe-all"),
     "poe-variants": _beyond("adaptive λ, online weights and ensembles", reweighting_beyond.variants_study),
-    "poe-all": _beyond("every run but the variants", reweighting_beyond.whole_study, _gather_all),
+    "poe-all": _beyond("every run but the variants", reweighting_beyond.whole_study, gather=_gather_all),
 }
 
 # %% ../../nbs/source/papers/07_catalogue.ipynb #1daec6fc

@@ -13,6 +13,7 @@ from typing import cast
 import pandas as pd
 from IPython.display import HTML, Markdown, display
 
+from .catalogue import EXPERIMENTS
 from .claims import FAILS, HOLDS, UNTOLD
 from .result import StudyResult, load_study
 from .studies import run_study
@@ -35,7 +36,8 @@ class PaperStudies:
         "The study `name`."
         if self.retrain:
             return cast(StudyResult, run_study(name, Path(setting("runs"), f"{name}-{setting('scale')}")))
-        own, whole = Path(self.folder, name), Path(self.folder, "poe-all" if "poe" in name else "stacey-transfer")
+        larger = EXPERIMENTS[name].whole if name in EXPERIMENTS else None
+        own, whole = Path(self.folder, name), Path(self.folder, larger or name)
         return load_study(whole).part(name) if whole.exists() and not own.exists() else load_study(own)
 
     def scale(self, name: str) -> Markdown:

@@ -25,17 +25,18 @@ from ..reporting.pages import Page
 from ..reporting.words import command, counted, listed
 
 # %% ../../nbs/source/papers/07b_result.ipynb #6c511587
-def _identity(varied: list[str], parts: dict[str, Any], seed: int, options: dict[str, Any]) -> tuple[str, int]:
-    defaults = {name: found.default for name, found in method_options().items()}  # An older record lacks some
+def _identity(varied: dict[str, Any], parts: dict[str, Any], seed: int, options: dict[str, Any]) -> tuple[str, int]:
     own = {f"{part}.{name}": value for part, given in parts.items() for name, value in given.items()}
-    return repr([*parts, *map((defaults | options | own).get, varied)]), seed
+    return repr([*parts, *map((varied | options | own).get, varied)]), seed
 
 
 def _shared_runs(result: Any, name: str) -> pd.DataFrame:
     "The settings and key of each run of `name` that `result` holds. It has to hold every configuration."
     study, whole = (EXPERIMENTS[each].study(result.record["scale"]) for each in (name, result.record["name"]))
     points = expand(study)
-    varied = sorted({*setting_names(result.results), *(setting for each in points for setting in each.settings)})
+    names = sorted({*setting_names(result.results), *(setting for each in points for setting in each.settings)})
+    defaults = {option: found.default for option, found in method_options().items()}  # An older record lacks some
+    varied = {setting: defaults.get(setting) for setting in names}
     held = {_identity(varied, **run): key for key, run in result.record["runs"].items()}
     wanted = {_identity(varied, each.parts, each.seed, each.config.as_dict()): each for each in points}
     lacking = {configuration for configuration, _ in wanted} - {configuration for configuration, _ in held}
@@ -67,12 +68,14 @@ class StudyResult(grid.StudyResult):
         check_choice("study", name, EXPERIMENTS)
         if self.record["name"] not in EXPERIMENTS:
             raise InputError(f"{self.folder} holds a grid of your own, and no study of the papers'.")
-        if EXPERIMENTS[name].gather is not Experiment.gather and self.record["name"] not in (name, "poe-all"):
-            raise InputError(f"{name} needs tables that only it and poe-all make, and {self.folder} is neither.")
+        wanted = EXPERIMENTS[name]
+        if wanted.gather is not Experiment.gather and self.record["name"] not in (name, wanted.whole):
+            makers = f"it and {wanted.whole} make" if wanted.whole else "it makes"
+            raise InputError(f"{name} needs tables that only {makers}, and {self.folder} holds another study.")
         settings, varied = _shared_runs(self, name), setting_names(self.results)
         results, history = (table.drop(columns=varied).merge(settings) for table in (self.results, self.history))
         runs = {key: self.record["runs"][key] for key in settings["run"]}
-        record = self.record | {"name": name, "title": EXPERIMENTS[name].title, "runs": runs, "is_part": True}
+        record = self.record | {"name": name, "title": wanted.title, "runs": runs, "is_part": True}
         return replace(self, results=results, history=history, record=record)
 
     def save(self) -> None:
