@@ -29,12 +29,12 @@ def pick_device(
 
 # %% ../nbs/source/basics/07_devices.ipynb #47b29094
 @contextmanager
-def enough_room(model: object, device: torch.device) -> Iterator[None]:
-    "Name the cause if `device` runs out of memory."
+def enough_room(message: str) -> Iterator[None]:
+    "Give `message` in place of a traceback if a GPU runs out of memory."
     try:
         yield
     except torch.OutOfMemoryError:
-        raise InputError(f"{device} has too little free memory for {model}. Free some, or pass --device cpu.") from None
+        raise InputError(message) from None
 
 # %% ../nbs/source/basics/07_devices.ipynb #4da67707
 PRECISIONS = ("auto", "fp32", "bf16", "fp16")

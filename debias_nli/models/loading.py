@@ -86,11 +86,12 @@ def load_predictor(
         raise InputError(f"{folder} is a run, not a model. Name one of its models: {inside}.")
     if folder.exists() and not (folder / "config.json").is_file():
         raise InputError(f"{folder} is not a model folder: it has no config.json.")
+    too_large = f"{device} has too little free memory for {model}. Free some, or pass --device cpu."
     if is_ours(folder):
         if labels:
             raise InputError(f"{folder} records its own labels, so --labels does not apply to it.")
         try:
-            with torch.random.fork_rng(devices=[]), enough_room(model, device):
+            with torch.random.fork_rng(devices=[]), enough_room(too_large):
                 ours = _load_ours(folder, device, trust_remote_code)
             return ours.with_precision(precision) if isinstance(ours, NeuralPredictor) else ours
         except (OSError, KeyError, RuntimeError, SafetensorError) as error:
@@ -100,6 +101,6 @@ def load_predictor(
     predictor = hub_predictor(
         Checkpoint(str(folder if folder.exists() else model), trust_remote_code, allow_pickle), labels
     )
-    with enough_room(model, device):
+    with enough_room(too_large):
         predictor.model.to(device)
     return predictor.with_precision(precision)

@@ -13,8 +13,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-import torch
-
+from debias_nli.devices import enough_room
 from debias_nli.experiments.engine.plan import Bench, Job
 from debias_nli.experiments.engine.store import Store
 from debias_nli.messages import InputError
@@ -35,10 +34,8 @@ def do_job(name: str, action: Callable[[Bench], None], store: Store, *given: Any
             shutil.rmtree(home / "out", ignore_errors=True)
             for folder in ("out", "work"):
                 (home / folder).mkdir(parents=True, exist_ok=True)
-            try:
+            with enough_room(_OUT_OF_MEMORY):
                 action(Bench(home / "out", home / "work", *given))
-            except torch.OutOfMemoryError:
-                raise InputError(_OUT_OF_MEMORY) from None
             store.add(name, home / "out")
         shutil.rmtree(home, ignore_errors=True)
 
