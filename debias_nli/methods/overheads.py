@@ -14,6 +14,7 @@ from fastai.learner import AvgSmoothLoss, Learner
 
 from ..devices import plain_kernels
 from .method import PlainErrors
+from ..models.products import quick_layers
 
 # %% ../../nbs/source/methods/14_overheads.ipynb #7db0053e
 class _SmoothLoss(AvgSmoothLoss):
@@ -56,5 +57,5 @@ class LeanLearner(Learner):
                 callback(event_name)
 
     def all_batches(self) -> None:
-        with plain_kernels(torch.device(getattr(self.dl, "device", None) or "cpu")):
+        with plain_kernels(torch.device(getattr(self.dl, "device", None) or "cpu")), quick_layers(self.model):
             super().all_batches()

@@ -23,6 +23,7 @@ from ..devices import plain_kernels
 from ..messages import InputError, log
 from .folders import can_save, new_folder, seal, withhold_weights
 from .number_formats import close_calls, computing_in, prediction_precision
+from .products import quick_layers
 from .subtraction import subtract_bias
 
 # %% ../../nbs/source/models/14_neural_predictor.ipynb #9011855f
@@ -70,7 +71,7 @@ def _apply(
 ) -> torch.Tensor:
     device, outputs = next(model.parameters()).device, torch.empty(0, 0)
     most_tokens = 4096 if device.type != "cpu" or _has_lstm(model) else min(4096, 1024 * torch.get_num_threads())
-    with frozen(model), plain_kernels(device), computing_in(precision, device):
+    with frozen(model), plain_kernels(device), quick_layers(model), computing_in(precision, device):
         for rows in _batches(tokenized, most_tokens):
             found = _in_parts(function, list(tokenized.batch(rows)), device)
             if not len(outputs):

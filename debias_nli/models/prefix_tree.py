@@ -15,6 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from .products import linear, product
+
 # %% ../../nbs/source/models/06_prefix_tree.ipynb #6177056c
 @dataclass
 class PrefixTree:
@@ -67,7 +69,7 @@ def _forward(
         if depth:
             previous = states.index_select(0, parents).to(recurrent)
             # The same product: BLAS is quicker with a very large matrix on the left.
-            own += (recurrent @ previous.T).T if len(recurrent) > 2048 else previous @ recurrent.T
+            own += product(recurrent, previous.T).T if len(recurrent) > 2048 else product(previous, recurrent.T)
         enter, forget, update, emit = own.chunk(4, dim=1)
         update.mul_(2)
         own.sigmoid_()
@@ -94,7 +96,8 @@ def _backward(to_states: torch.Tensor, saved: list[torch.Tensor], tree: PrefixTr
         slopes[level, :3].mul_(to_cell[:, None])
         slopes[level, 3].mul_(to_states[level])
         if depth:
-            to_states.index_add_(0, tree.parents[level], (to_gates[level].to(recurrent) @ recurrent).to(to_states))
+            to_parents = product(to_gates[level].to(recurrent), recurrent)
+            to_states.index_add_(0, tree.parents[level], to_parents.to(to_states))
             to_cells.index_add_(0, tree.parents[level], to_cell * forget[level])
     to_gates[0], to_gates[len(tree.parents) :] = 0, 0
     return to_gates
@@ -121,7 +124,7 @@ class _TreeLSTM(torch.autograd.Function):
             return *torch.autograd.grad(plain, inputs, gradient, create_graph=True), None, None
         to_gates = _backward(gradient.clone(memory_format=torch.contiguous_format), saved, tree)
         previous = states.index_select(0, F.pad(tree.parents, (0, len(words) - len(tree.parents))))
-        to_recurrent = to_gates.to(saved[0]).T @ previous.to(saved[0])
+        to_recurrent = product(to_gates.to(saved[0]).T, previous.to(saved[0]))
         return torch.zeros_like(projected).index_add_(0, words, to_gates), to_recurrent, None, None
 
 # %% ../../nbs/source/models/06_prefix_tree.ipynb #a45cabea
@@ -130,6 +133,6 @@ def tree_states(embedding: nn.Embedding, lstm: nn.LSTM, tree: PrefixTree) -> tor
     distinct, words = tree.tokens.unique(return_inverse=True)
     vectors = embedding(F.pad(distinct, (0, _round_up(len(distinct)) - len(distinct))))
     weights: Any = lstm
-    projected = F.linear(vectors, weights.weight_ih_l0, weights.bias_ih_l0 + weights.bias_hh_l0)
+    projected = linear(vectors, weights.weight_ih_l0, weights.bias_ih_l0 + weights.bias_hh_l0)
     with torch.autocast("cpu", enabled=False):
         return _TreeLSTM.apply(projected.to(vectors), weights.weight_hh_l0.to(projected), words, tree)
