@@ -18,6 +18,7 @@ from threadpoolctl import ThreadpoolController
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from .shortcuts import is_eager
 from ..provenance import processor_name
 
 # %% ../../nbs/source/models/04b_products.ipynb #b7612f25
@@ -61,7 +62,7 @@ _LEAST_MULTIPLICATIONS = 2**24
 
 
 def _is_worth_lending(rows: torch.Tensor, weights: torch.Tensor, columns: int) -> bool:
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch.is_autocast_enabled("cpu"):
+    if not is_eager() or torch.is_autocast_enabled("cpu"):
         return False
     is_plain = all(
         type(each) in (torch.Tensor, nn.Parameter)

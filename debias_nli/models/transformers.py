@@ -152,7 +152,8 @@ class TransformerEncoder(nn.Module):
     def _encode(self, ids: torch.Tensor) -> torch.Tensor:
         real = ids != self.pad_id
         mask = real.long()
-        if runs_unpadded(self.transformer):  # Given a flat mask, transformers asks the device if it is all ones
+        # Given a flat mask, BERT asks the device if it is all ones.
+        if runs_unpadded(self.transformer) and self.config.model_type != "deberta-v2":
             mask = torch.where(real, 0.0, -torch.inf)[:, None, None, :].to(self.transformer.dtype)
         with _safe_in_half(self.config):
             states = self.transformer(input_ids=ids, attention_mask=mask).last_hidden_state

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from .distances import Distances, by_head, has_usual_distances
 from .neural_predictor import frozen
 from .shortcuts import is_eager, is_stock
 
@@ -19,8 +20,9 @@ from .shortcuts import is_eager, is_stock
 def runs_unpadded(classifier: Any) -> bool:
     "Whether this is a model of BERT's family whose every sum we know."
     config = classifier.config
+    is_deberta = config.model_type == "deberta-v2" and has_usual_distances(config)
     return (
-        config.model_type in ("bert", "electra", "roberta")
+        (is_deberta or config.model_type in ("bert", "electra", "roberta"))
         and is_eager()
         and is_stock(classifier)
         and not getattr(config, "is_decoder", False)
@@ -41,8 +43,8 @@ def dropout(values: torch.Tensor, module: torch.nn.Dropout) -> torch.Tensor:
 class _Layout:
     "Moves states between a padded batch and a list of its tokens."
 
-    def __init__(self, real: torch.Tensor) -> None:
-        self.shape, self.kept = real.shape, None
+    def __init__(self, real: torch.Tensor, distances: Distances | None) -> None:
+        self.shape, self.kept, self.distances = real.shape, None, distances
         self.mask = torch.where(real, 0.0, -torch.inf)[:, None, None, :]
         if real.device.type == "cpu":
             # Some padding is kept, to round the count up: a bfloat16 kernel is compiled for each new shape.
@@ -58,15 +60,21 @@ class _Layout:
         return tokens.unflatten(0, self.shape)
 
 # %% ../../nbs/source/models/10_unpadded.ipynb #6b5e7289
-def _attend(attention: Any, query: torch.Tensor, states: torch.Tensor, layout: _Layout) -> torch.Tensor:
-    parts = query, layout.padded(attention.key(states)), layout.padded(attention.value(states))
-    query, key, value = (part.unflatten(2, (attention.num_attention_heads, -1)).transpose(1, 2) for part in parts)
-    rate, mask = getattr(attention.dropout, "p", 0) * attention.training, layout.mask.to(query.dtype)
+def _attend(attention: Any, states: torch.Tensor, layout: _Layout, first: torch.Tensor | None = None) -> torch.Tensor:
+    "What each token takes from the others, padded; or only the `first` of each row."
+    suffix = "_proj" if layout.distances else ""
+    to_query, to_key, to_value = (getattr(attention, name + suffix) for name in ("query", "key", "value"))
+    query = layout.padded(to_query(states)) if first is None else to_query(first)[:, None]
+    parts = query, layout.padded(to_key(states)), layout.padded(to_value(states))
+    query, key, value = (by_head(part, attention) for part in parts)
+    rate, added = getattr(attention.dropout, "p", 0) * attention.training, layout.mask.to(query.dtype)
+    scale = (query.shape[-1] * (3 if layout.distances else 1)) ** -0.5
+    if layout.distances:
+        added = added + layout.distances.scores(attention, query * scale, key * scale)
     if rate and query.device.type == "cpu":
-        weights = (query @ key.mT).mul_(query.shape[-1] ** -0.5).add_(mask).softmax(dim=-1)
-        mixed = dropout(weights, attention.dropout) @ value
+        mixed = dropout((query @ key.mT).mul_(scale).add_(added).softmax(dim=-1), attention.dropout) @ value
     else:
-        mixed = F.scaled_dot_product_attention(query, key, value, mask, rate)
+        mixed = F.scaled_dot_product_attention(query, key, value, added, rate, scale=scale)
     return mixed.transpose(1, 2).flatten(2)
 
 
@@ -76,16 +84,17 @@ def _add_and_norm(block: Any, update: torch.Tensor, states: torch.Tensor) -> tor
 # %% ../../nbs/source/models/10_unpadded.ipynb #b777b439
 def first_states(base: Any, ids: torch.Tensor, segments: torch.Tensor | None, real: torch.Tensor) -> torch.Tensor:
     "The last layer's state of each row's first token. `real` is false for padding."
-    layout = _Layout(real)
-    states = layout.listed(base.embeddings(input_ids=ids, token_type_ids=segments))
+    states = base.embeddings(input_ids=ids, token_type_ids=segments)
+    layout = _Layout(real, Distances(base.encoder, states) if base.config.model_type == "deberta-v2" else None)
+    states = layout.listed(states)
     states = base.embeddings_project(states) if hasattr(base, "embeddings_project") else states
     for depth, layer in enumerate(base.encoder.layer, 1):
         attention = layer.attention.self
         if depth == len(base.encoder.layer):
             first = layout.padded(states)[:, 0]
-            mixed, states = _attend(attention, attention.query(first)[:, None], states, layout)[:, 0], first
+            mixed, states = _attend(attention, states, layout, first)[:, 0], first
         else:
-            mixed = layout.listed(_attend(attention, layout.padded(attention.query(states)), states, layout))
+            mixed = layout.listed(_attend(attention, states, layout))
         states = _add_and_norm(layer.attention.output, mixed, states)
         states = _add_and_norm(layer.output, layer.intermediate(states), states)
     return states
@@ -93,9 +102,10 @@ def first_states(base: Any, ids: torch.Tensor, segments: torch.Tensor | None, re
 
 def classify(classifier: Any, first: torch.Tensor) -> torch.Tensor:
     "The logits, from `first_states`."
-    if classifier.config.model_type == "bert":
-        return classifier.classifier(classifier.dropout(classifier.bert.pooler(first[:, None])))
-    return classifier.classifier(first[:, None])
+    if classifier.config.model_type in ("electra", "roberta"):
+        return classifier.classifier(first[:, None])
+    pooler = classifier.bert.pooler if classifier.config.model_type == "bert" else classifier.pooler
+    return classifier.classifier(classifier.dropout(pooler(first[:, None])))
 
 # %% ../../nbs/source/models/10_unpadded.ipynb #61e393f8
 def agrees_with_its_own(classifier: Any) -> bool:
@@ -103,7 +113,7 @@ def agrees_with_its_own(classifier: Any) -> bool:
     config, base, device = classifier.config, classifier.base_model, classifier.device
     real = torch.arange(5, device=device) < torch.tensor([[5], [3]], device=device)
     ids = (torch.arange(5, 15, device=device).view(2, 5) % config.vocab_size).where(real, config.pad_token_id or 0)
-    segments = (real.cumsum(dim=1) > 2).long() % config.type_vocab_size
+    segments = (real.cumsum(dim=1) > 2).long() % max(config.type_vocab_size, 1)
     inputs = {"input_ids": ids, "token_type_ids": segments, "attention_mask": real.long()}
     with frozen(classifier):
         theirs = torch.cat([base(**inputs)[0][:, 0], classifier(**inputs)[0]], dim=1)
