@@ -4086,6 +4086,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                             'debias_nli/models/products.py'),
                                             'debias_nli.models.products._is_numpy_quicker': ( 'source/models/products.html#_is_numpy_quicker',
                                                                                               'debias_nli/models/products.py'),
+                                            'debias_nli.models.products._is_plain': ( 'source/models/products.html#_is_plain',
+                                                                                      'debias_nli/models/products.py'),
                                             'debias_nli.models.products._is_slow_in_mkl': ( 'source/models/products.html#_is_slow_in_mkl',
                                                                                             'debias_nli/models/products.py'),
                                             'debias_nli.models.products._is_worth_lending': ( 'source/models/products.html#_is_worth_lending',

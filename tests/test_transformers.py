@@ -179,7 +179,12 @@ def test_pickles_and_code_run_only_when_asked(small_corpus, tiny_electra, tmp_pa
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "rows"), [("cross-encoder/nli-MiniLM2-L6-H768", 400), ("facebook/bart-large-mnli", 200)]
+    ("name", "rows"),
+    [
+        ("cross-encoder/nli-MiniLM2-L6-H768", 400),
+        ("cross-encoder/nli-deberta-v3-xsmall", 100),
+        ("facebook/bart-large-mnli", 200),
+    ],
 )
 def test_hub_models_answer_as_they_do_in_transformers(real_data, hub, name, rows):
     pairs, model = load_corpus("snli", splits="test")["test"][:rows], load_predictor(name)

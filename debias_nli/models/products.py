@@ -61,17 +61,15 @@ class _ByNumpy(torch.autograd.Function):
 _LEAST_MULTIPLICATIONS = 2**24
 
 
+def _is_plain(tensor: torch.Tensor) -> bool:
+    is_dense = type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested
+    return is_dense and tensor.is_cpu and tensor.dtype == torch.float32
+
+
 def _is_worth_lending(rows: torch.Tensor, weights: torch.Tensor, columns: int) -> bool:
-    if not is_eager() or torch.is_autocast_enabled("cpu"):
+    if not is_eager() or rows.numel() * columns < _LEAST_MULTIPLICATIONS or torch.is_autocast_enabled("cpu"):
         return False
-    is_plain = all(
-        type(each) in (torch.Tensor, nn.Parameter)
-        and each.is_cpu
-        and not each.is_nested
-        and each.dtype == torch.float32
-        for each in (rows, weights)
-    )
-    return is_plain and rows.numel() * columns >= _LEAST_MULTIPLICATIONS and _is_numpy_quicker()
+    return _is_numpy_quicker() and _is_plain(rows) and _is_plain(weights)
 
 
 def product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
