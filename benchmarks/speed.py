@@ -32,7 +32,7 @@ from debias_nli.models.tiny import tiny_checkpoint
 from debias_nli.provenance import provenance
 
 TRANSFORMER = "cross-encoder/ms-marco-MiniLM-L6-v2"
-NLI_MODEL = "cross-encoder/nli-MiniLM2-L6-H768"
+NLI_MODEL, DEBERTA = "cross-encoder/nli-MiniLM2-L6-H768", "cross-encoder/nli-deberta-v3-xsmall"
 PAPER_MODEL = {"model": "lstm", "pooling": "last", "head": "stacked", "batch_size": 64, "optimizer": "sgd"}
 
 # work, our contender, theirs, and the least ratio that meets the target
@@ -55,9 +55,15 @@ TARGETS = [
     ("experts", "poe-reweight", "baseline", 1 / 1.02),
     ("experts", "poe", "baseline", 1 / 1.02),
     ("predicting", "ours", "pipeline", 1.5),
-    ("runtimes", "ours, exact", "ONNX Runtime, fp32", 1.3),
-    ("runtimes", "ours, fast", "ONNX Runtime, int8", 1),
-    ("runtimes", "ours, fast", "ours, exact", np.nan),
+    *[
+        (work, *row)
+        for work in ("runtimes", "runtimes-deberta")
+        for row in [
+            ("ours, exact", "ONNX Runtime, fp32", 1.3),
+            ("ours, fast", "ONNX Runtime, int8", 1),
+            ("ours, fast", "ours, exact", np.nan),
+        ]
+    ],
     ("epoch", "run", "plain Adam loop", 2.5),
     *[("help", f"{name} --help", "--help", 1 / 5) for name in COMMANDS],
     *[("starting", f"predict, {kind}", "import torch, pandas", 1 / 1.4) for kind in ("word pieces", "words")],
@@ -191,10 +197,10 @@ class Benchmarks:
         ]
         return self._race("predicting", contenders, 5)
 
-    def runtimes(self) -> pd.DataFrame:
+    def runtimes(self, work: str = "runtimes", model: str = NLI_MODEL, size: int = 500) -> pd.DataFrame:
         if self.miniature:
             self._transformer_loaders()
-        model, size, rounds = (self.folder, 40, 1) if self.miniature else (NLI_MODEL, 500, 6)
+        model, size, rounds = (self.folder, 40, 1) if self.miniature else (model, size, 6)
         pairs = self.corpus["dev"].sample(size * rounds + 20, random_state=0)
         parts = [pairs[start : start + size] for start in range(0, len(pairs), size)]  # The last 20 warm up
         with own_process() as pool:
@@ -205,14 +211,17 @@ class Benchmarks:
         contenders = [
             Contender(name, partial(keeping_answers, makers[name], parts, self.scratch / name)) for name in makers
         ]
-        turns = interleave("runtimes", contenders, rounds, 1, apart=not self.miniature)
+        turns = interleave(work, contenders, rounds, 1, apart=not self.miniature)
         given = {
             name: np.concatenate([np.load(self.scratch / f"{name}-{at}.npy") for at in range(rounds)])
             for name in makers
         }
-        for at, (name, answers) in enumerate(given.items()):
-            self.changed.loc[at] = "runtimes", name, len(answers), int((answers != given["ours, exact"]).sum())
+        for name, answers in given.items():
+            self.changed.loc[len(self.changed)] = work, name, len(answers), int((answers != given["ours, exact"]).sum())
         return turns
+
+    def runtimes_deberta(self) -> pd.DataFrame:
+        return self.runtimes("runtimes-deberta", DEBERTA, 250)
 
     def _from_outside(self, work: str, contenders: list[Contender], rounds: int) -> pd.DataFrame:
         turns = self._race(work, contenders, rounds, apart=False)
@@ -270,7 +279,7 @@ class Benchmarks:
 
 
 WORKS = ["lstm-256", "lstm-2048", "experts", "probes", "transformer", "predicting", "runtimes"]
-WORKS += ["epoch", "help", "starting", "demo"]
+WORKS += ["runtimes-deberta", "epoch", "help", "starting", "demo"]
 
 
 def save(folder: Path, tables: dict[str, pd.DataFrame], record: dict[str, Any], works: list[str]) -> None:
