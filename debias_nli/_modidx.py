@@ -4147,6 +4147,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                       'debias_nli/models/transformers.py'),
                                                 'debias_nli.models.transformers.CrossEncoder._run': ( 'source/models/transformers.html#crossencoder._run',
                                                                                                       'debias_nli/models/transformers.py'),
+                                                'debias_nli.models.transformers.CrossEncoder._run_unpadded': ( 'source/models/transformers.html#crossencoder._run_unpadded',
+                                                                                                               'debias_nli/models/transformers.py'),
                                                 'debias_nli.models.transformers.CrossEncoder.encode_hypothesis': ( 'source/models/transformers.html#crossencoder.encode_hypothesis',
                                                                                                                    'debias_nli/models/transformers.py'),
                                                 'debias_nli.models.transformers.CrossEncoder.forward': ( 'source/models/transformers.html#crossencoder.forward',

@@ -1,6 +1,7 @@
 """DeBERTa-v3's fast path, against transformers' own."""
 
 import shutil
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ import torch
 from transformers import AutoConfig, AutoModel
 
 from debias_nli import nli_dataloaders, nli_learner
-from debias_nli.models.unpadded import runs_unpadded
+from debias_nli.models import unpadded
 
 V3 = {"relative_attention": True, "share_att_key": True, "pos_att_type": ["p2c", "c2p"], "position_buckets": 16}
 V3 |= {"norm_rel_ebd": "layer_norm", "position_biased_input": False, "type_vocab_size": 0, "initializer_range": 0.3}
@@ -46,7 +47,10 @@ def both_ways(predictor, pairs):
 )
 def test_each_variant_answers_as_in_transformers(deberta, small_corpus, changes, is_fast, capsys):
     predictor = deberta(**changes).to_predictor()
-    assert runs_unpadded(predictor.model.classifier) == is_fast and "its own is used" not in capsys.readouterr().err
+    assert (
+        unpadded.runs_unpadded(predictor.model.classifier) == is_fast
+        and "its own is used" not in capsys.readouterr().err
+    )
     ours, theirs = both_ways(predictor, small_corpus["test"])
     assert ours == pytest.approx(theirs, abs=1e-5) and theirs.std(axis=0).min() > 1e-3
 
@@ -66,3 +70,13 @@ def test_a_bi_encoder_does_not_attend_to_padding(deberta):
     encoder, ids = learn.model.encoder.eval(), learn.dls.one_batch()[0][:2]
     ids[0, 3:] = encoder.pad_id
     torch.testing.assert_close(encoder(ids)[:1], encoder(ids[:1, :3]))
+
+
+def test_one_long_pair_does_not_widen_the_whole_batch(deberta):
+    model, lengths = deberta().model.eval(), torch.tensor([8] * 20 + [200] + [6] * 11)
+    ids = torch.randint(5, 20, (32, 200)).masked_fill(torch.arange(200) >= lengths[:, None], model.pad_id)
+    with patch.object(unpadded, "_Layout", wraps=unpadded._Layout) as layouts:
+        ours = model(ids, torch.zeros_like(ids))
+    assert sum(call.args[0].numel() for call in layouts.call_args_list) == 24 * 8 + 8 * 200
+    model.fast = False
+    torch.testing.assert_close(ours, model(ids, torch.zeros_like(ids)), atol=1e-5, rtol=1e-4)

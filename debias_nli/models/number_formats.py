@@ -88,5 +88,5 @@ def prediction_precision(precision: str, device: torch.device, lstm: bool = Fals
         return pick_precision("auto", device, lstm) if device.type == "cuda" else "int8" if has_int8 else "fp32"
     if (precision == "int8" and not has_int8) or (precision == "fp16" and device.type != "cuda"):
         needs = "a transformer on an x86 CPU" if precision == "int8" else "CUDA"
-        raise InputError(f"Predicting in {precision} needs {needs}. Pass --precision fast for the quickest here.")
+        raise InputError(f"Predicting in {precision} needs {needs}. Pass --precision fast to have one chosen.")
     return "fp32" if precision == "exact" else precision

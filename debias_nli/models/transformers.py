@@ -76,16 +76,21 @@ class CrossEncoder(nn.Module):
         rows = torch.arange(len(ids), device=ids.device)
         return torch.cat([output.logits.float(), states[rows, token].float()], dim=1)
 
+    def _run_unpadded(self, ids: torch.Tensor, segments: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
+        first = first_states(self.classifier.base_model, ids, segments if self.uses_segments else None, real)
+        return torch.cat([classify(self.classifier, first).float(), first.float()], dim=1)
+
     def _logits_and_features(self, ids: torch.Tensor, segments: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         real = ids != self.pad_id
         if self.reads_last:  # The token that pads may also open or divide the pair
             real = real.flip(1).cumsum(dim=1).flip(1) > 0
             real[:, 0] = True
-        if self.fast and runs_unpadded(self.classifier):
-            first = first_states(self.classifier.base_model, ids, segments if self.uses_segments else None, real)
-            both = torch.cat([classify(self.classifier, first).float(), first.float()], dim=1)
+        is_unpadded = self.fast and runs_unpadded(self.classifier)
+        run = self._run_unpadded if is_unpadded else self._run
+        if is_unpadded and ids.shape[1] <= 96:  # Its attention is still padded, which tells only in a wide batch
+            both = run(ids, segments, real)
         else:
-            both = in_length_groups(self._run, real.sum(dim=1), ids, segments, real)
+            both = in_length_groups(run, real.sum(dim=1), ids, segments, real)
         # Indexing by a list would copy it to the device at every step.
         return torch.stack([both[:, column] for column in self.columns], dim=1), both[:, len(self.columns) :]
 
