@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from threadpoolctl import threadpool_info, threadpool_limits
+from torch.utils.flop_counter import FlopCounterMode
 
 from debias_nli import nli_dataloaders, nli_learner
 from debias_nli.devices import one_thread
@@ -82,3 +83,13 @@ def test_it_keeps_to_one_thread_and_overflows_quietly(lent):
     with threadpool_limits(2, "blas"), warnings.catch_warnings(action="error"):
         assert products.product(huge, huge).isinf().all()
         assert seen == [{1}] and threads() == {2}
+
+
+def test_operations_are_counted_and_gradients_batched(lent):
+    left, right, many = torch.randn(5, 4, requires_grad=True), torch.randn(4, 6), torch.randn(3, 5, 6)
+    with FlopCounterMode(display=False) as counter:
+        products.product(left, right)
+    assert counter.get_total_flops() == 2 * 5 * 4 * 6 and not lent.called
+    (gradients,) = torch.autograd.grad(products.product(left, right), left, many, is_grads_batched=True)
+    torch.testing.assert_close(gradients, many @ right.T)
+    assert lent.called

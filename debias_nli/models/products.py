@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from threadpoolctl import ThreadpoolController
 from torch import nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from .shortcuts import is_eager
 from ..provenance import processor_name
@@ -63,13 +64,14 @@ _LEAST_MULTIPLICATIONS = 2**24
 
 def _is_plain(tensor: torch.Tensor) -> bool:
     is_dense = type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested
-    return is_dense and tensor.is_cpu and tensor.dtype == torch.float32
+    is_batched = torch._C._functorch.is_legacy_batchedtensor(tensor)  # By `grad(..., is_grads_batched=True)`
+    return is_dense and not is_batched and tensor.is_cpu and tensor.dtype == torch.float32
 
 
 def _is_worth_lending(rows: torch.Tensor, weights: torch.Tensor, columns: int) -> bool:
     if not is_eager() or rows.numel() * columns < _LEAST_MULTIPLICATIONS or torch.is_autocast_enabled("cpu"):
         return False
-    return _is_numpy_quicker() and _is_plain(rows) and _is_plain(weights)
+    return _is_numpy_quicker() and _is_plain(rows) and _is_plain(weights) and not is_in_torch_dispatch_mode()
 
 
 def product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
