@@ -19,7 +19,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from .shortcuts import is_eager
+from .shortcuts import is_eager, transformer_config
 from ..provenance import processor_name
 
 # %% ../../nbs/source/models/04b_products.ipynb #b7612f25
@@ -94,7 +94,8 @@ class _QuickLinear(TorchFunctionMode):
 
 def quick_layers(model: nn.Module) -> AbstractContextManager[Any]:
     "A block in which the linear layers of `model`, if it is a transformer, go through `linear`."
-    is_transformer = any(hasattr(module, "config") for module in model.modules())
+    if not _is_numpy_quicker() or transformer_config(model) is None:
+        return nullcontext()
     repeats = any(getattr(module, "gradient_checkpointing", False) for module in model.modules())
     on_cpu = all(weight.is_cpu for weight in model.parameters())
-    return _QuickLinear() if is_transformer and on_cpu and not repeats and _is_numpy_quicker() else nullcontext()
+    return _QuickLinear() if on_cpu and not repeats else nullcontext()

@@ -6,6 +6,8 @@
 __all__ = ['is_stock', 'is_eager']
 
 # %% ../../nbs/source/models/04_shortcuts.ipynb #4c3732c6
+from typing import Any
+
 import torch
 from torch import nn
 
@@ -31,3 +33,8 @@ def is_stock(*modules: nn.Module) -> bool:
 def is_eager() -> bool:
     "Whether PyTorch is simply running the code, and not tracing, compiling or transforming it."
     return not (torch.jit.is_tracing() or torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active())
+
+# %% ../../nbs/source/models/04_shortcuts.ipynb #bdffce74
+def transformer_config(model: nn.Module) -> Any:
+    "The configuration of the transformer inside `model`; `None` for an LSTM."
+    return next((module.config for module in model.modules() if hasattr(module, "config")), None)

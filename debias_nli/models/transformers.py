@@ -19,6 +19,7 @@ from ..data.checkpoints import Checkpoint, quiet_transformers
 from ..messages import log
 from .bi_encoder import BiEncoder
 from .encoders import in_length_groups, pool
+from .shortcuts import is_stock
 from .unpadded import agrees_with_its_own, classify, first_states, runs_unpadded
 
 # %% ../../nbs/source/models/11_transformers.ipynb #f7d30a40
@@ -144,6 +145,12 @@ class TwoWayCrossEncoder(CrossEncoder):
 _DECODE_THEIR_INPUT = ("bart", "mbart", "plbart", "mvp", "led", "bigbird_pegasus", "fsmt")
 
 
+def _takes_prepared_mask(transformer: Any) -> bool:
+    config = transformer.config
+    is_bert = config.model_type in ("bert", "electra", "roberta") and not getattr(config, "is_decoder", False)
+    return is_bert and is_stock(transformer)
+
+
 class TransformerEncoder(nn.Module):
     "Token ids in; the mean of a transformer's last states out."
 
@@ -157,8 +164,7 @@ class TransformerEncoder(nn.Module):
     def _encode(self, ids: torch.Tensor) -> torch.Tensor:
         real = ids != self.pad_id
         mask = real.long()
-        # Given a flat mask, BERT asks the device if it is all ones.
-        if runs_unpadded(self.transformer) and self.config.model_type != "deberta-v2":
+        if _takes_prepared_mask(self.transformer):  # Given a flat one, BERT asks the device if it is all ones
             mask = torch.where(real, 0.0, -torch.inf)[:, None, None, :].to(self.transformer.dtype)
         with _safe_in_half(self.config):
             states = self.transformer(input_ids=ids, attention_mask=mask).last_hidden_state

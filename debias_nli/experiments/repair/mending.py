@@ -22,7 +22,7 @@ from fastai.data.load import DataLoader
 from torch import nn
 
 from .lessons import Lessons
-from .options import RepairOptions, transformer_config
+from .options import RepairOptions
 from ..training.epochs import Resume
 from ..training.fitting import precision_callbacks
 from ...methods.learner import Diverged, adamw
@@ -30,6 +30,7 @@ from ...methods.other_premises import partial_losses, possible_labels
 from ...methods.overheads import LeanLearner
 from ...methods.steps import ClipEachModule
 from ...models.neural_predictor import NeuralPredictor
+from ...models.shortcuts import transformer_config
 
 # %% ../../../nbs/source/experiments/repair/05_mending.ipynb #2ff96102
 _TEMPERATURE = 8

@@ -15,6 +15,7 @@ from torch import nn
 from ...devices import PRECISIONS
 from ...messages import check_choice
 from ...methods.options import check_options, option, option_fields
+from ...models.shortcuts import transformer_config
 
 # %% ../../../nbs/source/experiments/repair/01_options.ipynb #2b111eb4
 _RATE, _LSTM_RATE = 1.5e-4, 1e-3
@@ -50,11 +51,6 @@ class RepairOptions:
 
     def __post_init__(self) -> None:
         check_options(self)
-
-
-def transformer_config(model: nn.Module) -> Any:
-    "The configuration of the transformer inside `model`; `None` for an LSTM."
-    return next((module.config for module in model.modules() if hasattr(module, "config")), None)
 
 
 def check_given(given: Mapping[str, Any]) -> RepairOptions:

@@ -21,7 +21,7 @@ from ...data.names import take_read_options
 from .data import Source, eval_samples, load_sources, without_scored
 from .folder import RepairFolder
 from .jobs import carry_out
-from .options import check_given, make_options, transformer_config
+from .options import check_given, make_options
 from .result import RepairResult
 from .stages import Stages
 from .subject import Subject
@@ -35,6 +35,7 @@ from debias_nli.experiments.trials.request import (
 from ...messages import InputError, log
 from ...methods.rewrites.parser import load_parser
 from ...models.eraser import Eraser
+from ...models.shortcuts import transformer_config
 from ...settings import setting
 
 # %% ../../../nbs/source/experiments/repair/13_repair.ipynb #75d463ef
