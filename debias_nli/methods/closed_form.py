@@ -60,6 +60,7 @@ class ClosedFormAdversary(Method):
 
     method_name, acts, colour = "closed-form", "encoding", "#001C7F"
     needs_encoding, cost, cost_varies = True, 1.2, True
+    running_state = ("seen", "moments")
     dial = Dial("strength", (0.2, 0.5, 1.0, 3.0), "encoding")
 
     strength: float = option(0.5, "the weight of the penalty", low=0)

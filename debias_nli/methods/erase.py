@@ -114,6 +114,7 @@ class EraseLayer(Method):
 
     method_name, acts, colour = "erase-layer", "model", "#8C0800"
     needs_encoding, cost, cost_varies = True, 1.3, True
+    running_state = ("moments",)
 
     momentum: float = option(0.98, "the share of the running moments that each batch keeps", low=0.5, high=1)
 

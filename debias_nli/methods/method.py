@@ -85,6 +85,7 @@ class Method(PlainErrors):
     cost_varies: ClassVar[bool] = False  # With the model or its options, so an estimate times a few real steps
     uses_expert: ClassVar[bool] = False  # Taken to be so if it has a `prepare` and does not say
     predicts_with_expert: ClassVar[bool] = False  # So the expert must be saved in its models
+    running_state: ClassVar[tuple[str, ...]] = ()  # Its tensors and numbers that change from batch to batch
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()

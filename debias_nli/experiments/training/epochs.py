@@ -8,13 +8,15 @@ __all__ = ['History', 'plateau_rate', 'Plateau', 'Resume']
 # %% ../../../nbs/source/experiments/training/03_epochs.ipynb #384a46b3
 import json
 import time
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from fastai.callback.core import Callback, CancelEpochException, CancelFitException
+from fastai.learner import Learner
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
@@ -26,6 +28,7 @@ class History(Callback):
     "Records each epoch's loss, accuracy, agreement with the expert and time in `epochs`."
 
     order = -5  # Before the methods
+    running_state = ("totals",)
 
     def __init__(
         self,
@@ -49,6 +52,12 @@ class History(Callback):
         self.epochs = epochs
         self.bar.begin(f"{self.title}: resuming after epoch {len(epochs)}")
         self.bar.advance(len(epochs), earlier=True)
+
+    def take_up_batches(self, batches: int, seconds: float) -> None:
+        "Count the first `batches` of this epoch, which took an earlier attempt `seconds`."
+        self.started = time.perf_counter() - seconds
+        self.bar.begin(f"{self.title}: resuming {batches / len(self.dl):.0%} through epoch {self.epoch + 1}")
+        self.bar.advance(batches / len(self.dl), earlier=True)
 
     def before_train(self) -> None:
         self.started, self.totals = time.perf_counter(), torch.zeros(2, device=self.dls.device)
@@ -109,6 +118,37 @@ def checkpoint_notes(file: Path) -> dict[str, Any]:
     with safe_open(file, "pt") as opened:
         return {name: json.loads(text) for name, text in opened.metadata().items()}
 
+
+def _weights(learn: Learner) -> dict[str, torch.Tensor]:
+    return {f"model/{name}": weight.data for name, weight in learn.model.named_parameters() if weight.requires_grad}
+
+
+def save_training(learn: Learner, file: Path, notes: dict[str, Any], others: Mapping[str, torch.Tensor]) -> None:
+    "Write the trainable weights and the optimiser's state, with `notes` and `others`."
+    state = learn.opt.state_dict()["state"]
+    tensors = {f"{number}/{key}": each for number in state for key, each in state[number].items() if each is not None}
+    tensors |= _weights(learn) | {f"other/{name}": each.detach().clone() for name, each in others.items()}
+    if hasattr(learn, "float16"):  # Its loss scale decides which steps are skipped
+        notes = notes | {"scaler": learn.float16.scaler.state_dict()}
+    with atomic(file) as partial:
+        texts = {name: json.dumps(note) for name, note in notes.items()}
+        save_file({name: each.cpu().contiguous() for name, each in tensors.items()}, partial, texts)
+
+
+def load_training(learn: Learner, file: Path) -> dict[str, torch.Tensor]:
+    "Put back what `save_training` wrote, and return its `others`."
+    saved, groups = load_file(file), defaultdict[str, dict[str, torch.Tensor]](dict)
+    for name, weight in _weights(learn).items():
+        weight.copy_(saved.pop(name))
+    for name, value in saved.items():
+        group, key = name.split("/")
+        groups[group][key] = value.clone()  # Lets go of the file
+    others, notes = groups.pop("other", {}), checkpoint_notes(file)
+    learn.opt.load_state_dict(learn.opt.state_dict() | {"state": {int(number): groups[number] for number in groups}})
+    if "scaler" in notes and hasattr(learn, "float16"):
+        learn.float16.scaler.load_state_dict(notes["scaler"])
+    return others
+
 # %% ../../../nbs/source/experiments/training/03_epochs.ipynb #fb0cfcb4
 class Resume(Callback):
     "Saves each finished epoch to `file`, and skips those that it finds there. Needs `History`."
@@ -118,38 +158,19 @@ class Resume(Callback):
     def __init__(self, file: Path) -> None:
         self.file = file
 
-    def _weights(self) -> dict[str, torch.Tensor]:
-        return {f"model/{name}": weight.data for name, weight in self.model.named_parameters() if weight.requires_grad}
-
     def before_fit(self) -> None:
         if not self.file.exists():
             return
-        saved, state = load_file(self.file), dict[int, Any]()
-        for name, weight in self._weights().items():
-            weight.copy_(saved.pop(name))
-        for name, value in saved.items():
-            number, key = name.split("/")
-            state.setdefault(int(number), {})[key] = value.clone()  # Lets go of the file
-        self.opt.load_state_dict(self.opt.state_dict() | {"state": state})
+        load_training(self.learn, self.file)
         notes = checkpoint_notes(self.file)
         self.history.take_up(notes["epochs"])
         self.history.dev_answers = notes.get("dev_answers", [])
-        if "scaler" in notes and hasattr(self.learn, "float16"):
-            self.float16.scaler.load_state_dict(notes["scaler"])
 
     def before_epoch(self) -> None:
         if self.epoch < len(self.history.epochs):
             raise CancelEpochException
 
     def after_validate(self) -> None:
-        state = self.opt.state_dict()["state"]
-        tensors = {
-            f"{number}/{key}": value for number in state for key, value in state[number].items() if value is not None
-        }
-        tensors = {name: value.cpu().contiguous() for name, value in (tensors | self._weights()).items()}
         # Any callback with `epochs` and `take_up` may stand in for `History`, as a repair's does.
         notes = {"epochs": self.history.epochs, "dev_answers": getattr(self.history, "dev_answers", [])}
-        if hasattr(self.learn, "float16"):  # Its loss scale decides which steps are skipped
-            notes["scaler"] = self.float16.scaler.state_dict()
-        with atomic(self.file) as partial:
-            save_file(tensors, partial, {name: json.dumps(note) for name, note in notes.items()})
+        save_training(self.learn, self.file, notes, {})

@@ -21,6 +21,7 @@ from ...data.batches import LSTMS, PairLoaders, nli_dataloaders
 from ...devices import pick_precision, without_denormals
 from .config import RunConfig
 from .epochs import History, Plateau, Resume
+from .long_epochs import ResumeWithinEpoch
 from ...methods.learner import NLILearner, adamw, nli_learner, sgd
 from ...methods.method import Method
 from ...methods.steps import Accumulate, BFloat16, ClipEachModule, Float16, SeedEachEpoch
@@ -84,7 +85,9 @@ def train_model(
     methods, share = list(methods), share_training.get()
     in_step = share(config, dls, seed, methods, checkpoint) if share else []
     learn, history = make_learner(config, dls, seed, methods), History(title, expert_answers)
-    learn.add_cbs([history, *in_step, *([Resume(checkpoint)] if checkpoint else [])])
+    learn.add_cbs([history, *in_step])
+    if checkpoint:
+        learn.add_cbs([Resume(checkpoint), ResumeWithinEpoch(checkpoint.with_name(f"within-{checkpoint.name}"))])
     rate = config.learning_rate
     with learn.no_bar(), learn.no_logging(), without_denormals():
         if config.schedule == "one-cycle":
