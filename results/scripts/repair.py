@@ -3,7 +3,7 @@
     python results/scripts/repair.py [MODEL/METHOD/SEED ...]
 
 Writes results/repair.csv and .json. Jobs in the table are skipped, an interrupted one resumes, and two processes may
-share the work. A job takes about two core-hours without bfloat16.
+share the work. A job takes about a core-hour without bfloat16.
 """
 
 import resource
