@@ -1,6 +1,7 @@
-"""Products through NumPy, on whole models. They are forced here, so that any processor tests them."""
+"""Products through NumPy and oneDNN, on whole models. They are forced here, so that any processor tests them."""
 
 import copy
+import itertools
 import warnings
 from unittest.mock import DEFAULT, patch
 
@@ -18,12 +19,14 @@ from debias_nli.models import products
 from debias_nli.models.bi_encoder import infersent
 
 
-@pytest.fixture
-def lent(monkeypatch):
-    monkeypatch.setattr(products, "_is_slow_in_mkl", lambda: True)
+@pytest.fixture(params=["_by_numpy", "_by_onednn"])
+def lent(monkeypatch, request):
+    if request.param == "_by_onednn" and not torch.backends.mkldnn.is_available():
+        pytest.skip("this PyTorch has no oneDNN")
     monkeypatch.setattr(products, "_LEAST_MULTIPLICATIONS", 1)
-    with one_thread(), patch("numpy.matmul", wraps=np.matmul) as matmul:
-        yield matmul
+    with one_thread(), patch.object(products, request.param, wraps=getattr(products, request.param)) as library:
+        monkeypatch.setattr(products, "_best_here", lambda: library)
+        yield library
 
 
 def loaders(corpus, family, checkpoint):
@@ -36,7 +39,7 @@ def test_training_and_predicting_end_as_they_do_in_torch(small_corpus, tiny_elec
     dls = loaders(small_corpus, family, tiny_electra)
     start, found = nli_learner(dls, dim=8, head="linear").model, []
     for is_on in (True, False):
-        monkeypatch.setattr(products, "_is_slow_in_mkl", lambda is_on=is_on: is_on)
+        monkeypatch.setattr(products, "_best_here", lambda is_on=is_on: lent if is_on else None)
         learn = nli_learner(dls, copy.deepcopy(start), opt_func=sgd, cbs=SeedEachEpoch(0))
         lent.reset_mock()
         learn.fit(1, 0.1)
@@ -67,20 +70,57 @@ def test_it_steps_aside(small_corpus, tiny_electra, lent):
     torch.func.grad(lambda matrix: products.product(matrix, square).sum())(square)
     learn.model.classifier.gradient_checkpointing_enable({"use_reentrant": False})
     learn.fit(1)
-    torch.set_num_threads(2)
-    infersent(4, dim=8)(*torch.randint(1, 4, (2, 5, 6)))
     assert not lent.called
 
 
-def test_it_keeps_to_one_thread_and_overflows_quietly(lent):
+def test_only_onednn_is_lent_to_on_two_threads_and_only_while_it_is_enabled(lent, monkeypatch):
+    torch.set_num_threads(2)
+    model, inputs = infersent(4, dim=8), torch.randint(1, 4, (2, 5, 6))
+    with monkeypatch.context() as patched:
+        patched.setattr(torch.backends.mkldnn, "enabled", False)
+        model(*inputs)
+    assert not lent.called
+    model(*inputs)
+    assert lent.called == (lent is products._by_onednn)
+
+
+@pytest.mark.parametrize(
+    ("processor", "instructions", "library"),
+    [("AMD EPYC", "AVX512", "_by_onednn"), ("AMD EPYC", "AVX2", "_by_numpy"), ("Intel Xeon", "AVX512", None)],
+)
+def test_the_library_follows_the_processor(monkeypatch, processor, instructions, library):
+    monkeypatch.setattr(products, "processor_name", lambda: processor)
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: instructions)
+    for backend in (torch.backends.mkl, torch.backends.mkldnn):
+        monkeypatch.setattr(backend, "is_available", lambda: True)
+    monkeypatch.setattr(np, "show_config", lambda _: {"Build Dependencies": {"blas": {"name": "scipy-openblas"}}})
+    assert products._best_here.__wrapped__() is vars(products).get(library)
+
+
+def test_every_layout_gives_the_same_product(lent):
+    def layouts(rows, columns):
+        yield from (torch.randn(rows, columns), torch.randn(columns, rows).T, torch.randn(rows, 1).expand(-1, columns))
+        yield torch.randn(rows + 2, 2 * columns)[2:, ::2]
+        yield torch.randn(rows + 2, columns)[2:]
+
+    for rows, inner, columns in [(5, 4, 6), (1, 4, 6), (5, 1, 6), (5, 4, 1), (1, 1, 1)]:
+        for left, right in itertools.product(layouts(rows, inner), layouts(inner, columns)):
+            bias = torch.randn(2 * columns)[::2]
+            exact = left.double() @ right.double() + bias
+            torch.testing.assert_close(products.linear(left, right.T, bias), exact.float())
+    assert lent.call_count == 125
+
+
+@pytest.mark.parametrize("lent", ["_by_numpy"], indirect=True)
+def test_numpy_keeps_to_one_thread_and_overflows_quietly(lent):
     def threads():
         return {pool["num_threads"] for pool in threadpool_info() if pool["internal_api"] == "openblas"}
 
     if not threads():
         pytest.skip("this NumPy has no OpenBLAS")
     seen, huge = [], torch.full((3, 3), 1e30)
-    lent.side_effect = lambda *given, **named: seen.append(threads()) or DEFAULT
-    with threadpool_limits(2, "blas"), warnings.catch_warnings(action="error"):
+    matmul = patch("numpy.matmul", wraps=np.matmul, side_effect=lambda *_, **__: seen.append(threads()) or DEFAULT)
+    with matmul, threadpool_limits(2, "blas"), warnings.catch_warnings(action="error"):
         assert products.product(huge, huge).isinf().all()
         assert seen == [{1}] and threads() == {2}
 

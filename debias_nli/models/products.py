@@ -22,71 +22,93 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from .shortcuts import is_eager, transformer_config
 from ..provenance import processor_name
 
-# %% ../../nbs/source/models/04b_products.ipynb #b7612f25
-@cache
-def _is_slow_in_mkl() -> bool:
-    numpys = np.show_config("dicts")["Build Dependencies"]["blas"]["name"]
-    return processor_name().startswith("AMD ") and torch.backends.mkl.is_available() and "openblas" in numpys
+# %% ../../nbs/source/models/04b_products.ipynb #6b564373
+def _dense(matrix: torch.Tensor) -> torch.Tensor:
+    "`matrix`, in one of the two layouts that both libraries read."
+    return matrix if matrix.is_contiguous() or matrix.T.is_contiguous() else matrix.contiguous()
 
 
-def _is_numpy_quicker() -> bool:
-    return torch.get_num_threads() == 1 and _is_slow_in_mkl()
+def _by_onednn(left: torch.Tensor, right: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    bias = None if bias is None else bias.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(left, _dense(right).T, bias, "none", [], "")
 
 
 @cache
 def _openblas() -> ThreadpoolController:
     return ThreadpoolController().select(internal_api="openblas")
 
-# %% ../../nbs/source/models/04b_products.ipynb #a57c9484
-def _lent(matrix: torch.Tensor) -> np.ndarray:
-    is_dense = matrix.is_contiguous() or matrix.T.is_contiguous()  # BLAS can read these two layouts
-    return (matrix if is_dense else matrix.contiguous()).numpy(force=True)
+
+def _by_numpy(left: torch.Tensor, right: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    result = left.new_empty(len(left), right.shape[1])
+    with _openblas().limit(limits=1), np.errstate(all="ignore"):
+        np.matmul(_dense(left).numpy(force=True), _dense(right).numpy(force=True), out=result.numpy())
+    return result if bias is None else result.add_(bias)
+
+# %% ../../nbs/source/models/04b_products.ipynb #c0c9e367
+_Multiply = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
 
 
-class _ByNumpy(torch.autograd.Function):
+@cache
+def _best_here() -> _Multiply | None:
+    if not (processor_name().startswith("AMD ") and torch.backends.mkl.is_available()):
+        return None
+    if torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available():
+        return _by_onednn
+    return _by_numpy if "openblas" in np.show_config("dicts")["Build Dependencies"]["blas"]["name"] else None
+
+
+def _quicker_library() -> _Multiply | None:
+    "What beats PyTorch's own product with the present settings, if anything does."
+    best = _best_here()
+    is_usable = torch.backends.mkldnn.enabled if best is _by_onednn else torch.get_num_threads() == 1
+    return best if is_usable else None
+
+# %% ../../nbs/source/models/04b_products.ipynb #012240fa
+class _Lent(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    def forward(
+        context: Any, left: torch.Tensor, right: torch.Tensor, bias: torch.Tensor | None, multiply: _Multiply
+    ) -> torch.Tensor:
         context.save_for_backward(left if right.requires_grad else None, right if left.requires_grad else None)
-        result = left.new_empty(len(left), right.shape[1])
-        with _openblas().limit(limits=1), np.errstate(all="ignore"):
-            np.matmul(_lent(left), _lent(right), out=result.numpy())
-        return result
+        return multiply(left, right, bias)
 
     @staticmethod
-    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         left, right = context.saved_tensors
         to_right = None if left is None else product(gradient.T, left).T  # Laid out as a layer's weights are
-        return None if right is None else product(gradient, right.T), to_right
+        to_bias = gradient.sum(dim=0) if context.needs_input_grad[2] else None
+        return None if right is None else product(gradient, right.T), to_right, to_bias, None
 
-# %% ../../nbs/source/models/04b_products.ipynb #2424ccd8
+# %% ../../nbs/source/models/04b_products.ipynb #7d3919cd
 _LEAST_MULTIPLICATIONS = 2**24
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
+def is_plain(tensor: torch.Tensor) -> bool:
     is_dense = type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested
     is_batched = torch._C._functorch.is_legacy_batchedtensor(tensor)  # By `grad(..., is_grads_batched=True)`
     return is_dense and not is_batched and tensor.is_cpu and tensor.dtype == torch.float32
 
 
-def _is_worth_lending(rows: torch.Tensor, weights: torch.Tensor, columns: int) -> bool:
+def _library_for(rows: torch.Tensor, weights: torch.Tensor, columns: int) -> _Multiply | None:
     if not is_eager() or rows.numel() * columns < _LEAST_MULTIPLICATIONS or torch.is_autocast_enabled("cpu"):
-        return False
-    return _is_numpy_quicker() and _is_plain(rows) and _is_plain(weights) and not is_in_torch_dispatch_mode()
+        return None
+    return _quicker_library() if is_plain(rows) and is_plain(weights) and not is_in_torch_dispatch_mode() else None
 
 
 def product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     "`left @ right`, for two matrices."
-    return _ByNumpy.apply(left, right) if _is_worth_lending(left, right, right.shape[1]) else left @ right
+    multiply = _library_for(left, right, right.shape[1])
+    return _Lent.apply(left, right, None, multiply) if multiply else left @ right
 
 
 def linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     "`F.linear`."
-    if weight.ndim != 2 or not _is_worth_lending(input, weight, len(weight)):
+    is_usual = weight.ndim == 2 and (bias is None or (bias.shape == weight.shape[:1] and is_plain(bias)))
+    if not (multiply := _library_for(input, weight, len(weight)) if is_usual else None):
         return F.linear(input, weight, bias)
-    result = _ByNumpy.apply(input.reshape(-1, input.shape[-1]), weight.T)
-    return (result if bias is None else result.add_(bias)).view(*input.shape[:-1], -1)
+    return _Lent.apply(input.reshape(-1, input.shape[-1]), weight.T, bias, multiply).view(*input.shape[:-1], -1)
 
-# %% ../../nbs/source/models/04b_products.ipynb #26850ac5
+# %% ../../nbs/source/models/04b_products.ipynb #abd14dbb
 class _QuickLinear(TorchFunctionMode):
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return (linear if function is F.linear else function)(*args, **kwargs or {})
@@ -94,7 +116,7 @@ class _QuickLinear(TorchFunctionMode):
 
 def quick_layers(model: nn.Module) -> AbstractContextManager[Any]:
     "A block in which the linear layers of `model`, if it is a transformer, go through `linear`."
-    if not _is_numpy_quicker() or transformer_config(model) is None:
+    if not _quicker_library() or transformer_config(model) is None:
         return nullcontext()
     repeats = any(getattr(module, "gradient_checkpointing", False) for module in model.modules())
     on_cpu = all(weight.is_cpu for weight in model.parameters())

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 
 from .distances import Distances, by_head, has_usual_distances
 from .neural_predictor import frozen
+from .products import is_plain
 from .shortcuts import is_eager, is_stock
 
 # %% ../../nbs/source/models/10_unpadded.ipynb #b310f924
@@ -39,6 +40,25 @@ def dropout(values: torch.Tensor, module: torch.nn.Dropout) -> torch.Tensor:
     kept = generator.random_raw(size // 4 + 1).view(np.uint16)[:size] >= round(module.p * 65535)
     return values * torch.from_numpy(kept * np.float32(1 / (1 - module.p))).view(values.shape).to(values.dtype)
 
+# %% ../../nbs/source/models/10_unpadded.ipynb #15fa3fa5
+class _Lookup(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, table: torch.Tensor, ids: torch.Tensor, pad_id: int | None) -> torch.Tensor:
+        context.shape, context.pad_id = table.shape, pad_id
+        context.save_for_backward(ids)
+        return F.embedding(ids, table)
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        ids, to_table = context.saved_tensors[0].flatten(), torch.from_numpy(np.zeros(context.shape, np.float32))
+        rows = gradient.flatten(0, -2) * (ids != (-1 if context.pad_id is None else context.pad_id))[:, None]
+        return to_table.index_add_(0, ids, rows), None, None
+
+
+def _word_vectors(words: torch.nn.Embedding, ids: torch.Tensor) -> torch.Tensor:
+    is_usual = not (words.sparse or words.max_norm or words.scale_grad_by_freq) and is_plain(words.weight)
+    return _Lookup.apply(words.weight, ids, words.padding_idx) if is_usual else words(ids)
+
 # %% ../../nbs/source/models/10_unpadded.ipynb #b01423a0
 class _Layout:
     "Moves states between a padded batch and a list of its tokens."
@@ -59,11 +79,13 @@ class _Layout:
             tokens = tokens.new_zeros(self.shape.numel(), tokens.shape[1]).index_copy_(0, self.kept, tokens)
         return tokens.unflatten(0, self.shape)
 
-# %% ../../nbs/source/models/10_unpadded.ipynb #6b5e7289
+# %% ../../nbs/source/models/10_unpadded.ipynb #c8a93a1f
 def _attend(attention: Any, states: torch.Tensor, layout: _Layout, first: torch.Tensor | None = None) -> torch.Tensor:
     "What each token takes from the others, padded; or only the `first` of each row."
     suffix = "_proj" if layout.distances else ""
     to_query, to_key, to_value = (getattr(attention, name + suffix) for name in ("query", "key", "value"))
+    if states.is_cpu and torch.is_autocast_enabled("cpu"):  # Once, where autocast would do it for each projection
+        states = states.to(torch.get_autocast_dtype("cpu"))
     query = layout.padded(to_query(states)) if first is None else to_query(first)[:, None]
     parts = query, layout.padded(to_key(states)), layout.padded(to_value(states))
     query, key, value = (by_head(part, attention) for part in parts)
@@ -72,7 +94,8 @@ def _attend(attention: Any, states: torch.Tensor, layout: _Layout, first: torch.
     if layout.distances:
         added = added + layout.distances.scores(attention, query * scale, key * scale)
     if rate and query.device.type == "cpu":
-        mixed = dropout((query @ key.mT).mul_(scale).add_(added).softmax(dim=-1), attention.dropout) @ value
+        scores = (query @ key.mT).to(torch.promote_types(query.dtype, torch.float32))  # Softmax is slow in bfloat16
+        mixed = dropout(scores.mul_(scale).add_(added).softmax(dim=-1), attention.dropout).to(value) @ value
     else:
         mixed = F.scaled_dot_product_attention(query, key, value, added, rate, scale=scale)
     return mixed.transpose(1, 2).flatten(2)
@@ -81,20 +104,36 @@ def _attend(attention: Any, states: torch.Tensor, layout: _Layout, first: torch.
 def _add_and_norm(block: Any, update: torch.Tensor, states: torch.Tensor) -> torch.Tensor:
     return block.LayerNorm(dropout(block.dense(update), block.dropout) + states)
 
+# %% ../../nbs/source/models/10_unpadded.ipynb #d77cb667
+def _attend_from_first(attention: Any, padded: torch.Tensor, layout: _Layout) -> torch.Tensor:
+    "What the first token of each row takes from the others."
+    heads, to_key, to_value = (attention.num_attention_heads, -1), attention.key, attention.value
+    query = attention.query(padded[:, 0]).unflatten(1, heads)
+    query = query * query.shape[-1] ** -0.5
+    scores = torch.einsum("bhd,hdw->bhw", query, to_key.weight.unflatten(0, heads)) @ padded.mT
+    scores = scores + (query * to_key.bias.view(heads)).sum(dim=2, keepdim=True) + layout.mask[:, 0].to(padded)
+    shares = dropout(scores.softmax(dim=2), attention.dropout)
+    mixed = torch.einsum("bhw,hdw->bhd", shares @ padded, to_value.weight.unflatten(0, heads))
+    return (mixed + shares.sum(dim=2, keepdim=True) * to_value.bias.view(heads)).flatten(1)
+
 # %% ../../nbs/source/models/10_unpadded.ipynb #b777b439
 def first_states(base: Any, ids: torch.Tensor, segments: torch.Tensor | None, real: torch.Tensor) -> torch.Tensor:
     "The last layer's state of each row's first token. `real` is false for padding."
-    states = base.embeddings(input_ids=ids, token_type_ids=segments)
+    vectors = _word_vectors(base.embeddings.word_embeddings, ids)
+    states = base.embeddings(input_ids=ids, token_type_ids=segments, inputs_embeds=vectors)
     layout = _Layout(real, Distances(base.encoder, states) if base.config.model_type == "deberta-v2" else None)
     states = layout.listed(states)
     states = base.embeddings_project(states) if hasattr(base, "embeddings_project") else states
     for depth, layer in enumerate(base.encoder.layer, 1):
         attention = layer.attention.self
-        if depth == len(base.encoder.layer):
+        if depth < len(base.encoder.layer):
+            mixed = layout.listed(_attend(attention, states, layout))
+        elif layout.distances:
             first = layout.padded(states)[:, 0]
             mixed, states = _attend(attention, states, layout, first)[:, 0], first
         else:
-            mixed = layout.listed(_attend(attention, states, layout))
+            padded = layout.padded(states)
+            mixed, states = _attend_from_first(attention, padded, layout), padded[:, 0]
         states = _add_and_norm(layer.attention.output, mixed, states)
         states = _add_and_norm(layer.output, layer.intermediate(states), states)
     return states
