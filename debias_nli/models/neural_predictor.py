@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from .fresh_memory import keep_freed_memory
 from torch import nn
 
 from ..data.token_cache import cached_tokens
@@ -71,6 +72,7 @@ def _apply(
 ) -> torch.Tensor:
     device, outputs = next(model.parameters()).device, torch.empty(0, 0)
     most_tokens = 4096 if device.type != "cpu" or _has_lstm(model) else min(4096, 1024 * torch.get_num_threads())
+    keep_freed_memory()
     with frozen(model), plain_kernels(device), quick_layers(model), computing_in(precision, device):
         for rows in _batches(tokenized, most_tokens):
             found = _in_parts(function, list(tokenized.batch(rows)), device)

@@ -45,7 +45,9 @@ def _int8_linear(input: torch.Tensor, weight: _Rounded, bias: torch.Tensor | Non
     "`F.linear`, by oneDNN's product of integers."
     rows, (_, packed, weight_scales) = input.reshape(-1, input.shape[-1]), weight
     scales = torch.maximum(rows.amax(dim=1, keepdim=True), -rows.amin(dim=1, keepdim=True)).clamp_min(1e-20) / 127
-    whole = torch.addcmul(rows.new_tensor(128.5), rows, 1 / scales).to(torch.uint8)  # The cast rounds down
+    # From 2**23 up, a float's last byte is its rounded value's, and taking it is far quicker than a cast.
+    offset = rows.new_full(rows.shape[1:], 2**23 + 128)  # A whole row, since a scalar here is not vectorised
+    whole = torch.addcmul(offset, rows, 1 / scales).view(torch.int32).to(torch.uint8)
     zeros = torch.zeros(len(weight_scales), dtype=torch.long)
     product = torch.ops.onednn.qlinear_pointwise(
         whole, 1.0, 128, packed, weight_scales, zeros, None, 1.0, 0, torch.float32, "none", [], ""
@@ -62,7 +64,7 @@ class _Int8(TorchFunctionMode):
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         weight = args[1] if function is F.linear and len(args) > 1 else None
         is_large = isinstance(weight, torch.nn.Parameter) and weight.dtype == torch.float32 and min(weight.shape) >= 128
-        if is_large and args[0].numel():
+        if is_large and args[0].dtype == torch.float32 and args[0].numel():
             function, args = _int8_linear, (args[0], self.rounded(args[1]), *args[2:])
         return function(*args, **kwargs or {})
 

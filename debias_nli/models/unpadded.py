@@ -5,16 +5,16 @@
 # %% auto #0
 __all__ = ['runs_unpadded', 'dropout', 'first_states', 'classify']
 
-# %% ../../nbs/source/models/10_unpadded.ipynb #17982e7e
+# %% ../../nbs/source/models/10_unpadded.ipynb #835f16a2
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from .fresh_memory import word_vectors
 
 from .distances import Distances, by_head, has_usual_distances
 from .neural_predictor import frozen
-from .products import is_plain
 from .shortcuts import is_eager, is_stock
 
 # %% ../../nbs/source/models/10_unpadded.ipynb #b310f924
@@ -39,25 +39,6 @@ def dropout(values: torch.Tensor, module: torch.nn.Dropout) -> torch.Tensor:
     size, generator = values.numel(), np.random.SFC64(int(torch.randint(2**62, ())))
     kept = generator.random_raw(size // 4 + 1).view(np.uint16)[:size] >= round(module.p * 65535)
     return values * torch.from_numpy(kept * np.float32(1 / (1 - module.p))).view(values.shape).to(values.dtype)
-
-# %% ../../nbs/source/models/10_unpadded.ipynb #15fa3fa5
-class _Lookup(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, table: torch.Tensor, ids: torch.Tensor, pad_id: int | None) -> torch.Tensor:
-        context.shape, context.pad_id = table.shape, pad_id
-        context.save_for_backward(ids)
-        return F.embedding(ids, table)
-
-    @staticmethod
-    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        ids, to_table = context.saved_tensors[0].flatten(), torch.from_numpy(np.zeros(context.shape, np.float32))
-        rows = gradient.flatten(0, -2) * (ids != (-1 if context.pad_id is None else context.pad_id))[:, None]
-        return to_table.index_add_(0, ids, rows), None, None
-
-
-def _word_vectors(words: torch.nn.Embedding, ids: torch.Tensor) -> torch.Tensor:
-    is_usual = not (words.sparse or words.max_norm or words.scale_grad_by_freq) and is_plain(words.weight)
-    return _Lookup.apply(words.weight, ids, words.padding_idx) if is_usual else words(ids)
 
 # %% ../../nbs/source/models/10_unpadded.ipynb #b01423a0
 class _Layout:
@@ -116,10 +97,10 @@ def _attend_from_first(attention: Any, padded: torch.Tensor, layout: _Layout) ->
     mixed = torch.einsum("bhw,hdw->bhd", shares @ padded, to_value.weight.unflatten(0, heads))
     return (mixed + shares.sum(dim=2, keepdim=True) * to_value.bias.view(heads)).flatten(1)
 
-# %% ../../nbs/source/models/10_unpadded.ipynb #b777b439
+# %% ../../nbs/source/models/10_unpadded.ipynb #fb74fa11
 def first_states(base: Any, ids: torch.Tensor, segments: torch.Tensor | None, real: torch.Tensor) -> torch.Tensor:
     "The last layer's state of each row's first token. `real` is false for padding."
-    vectors = _word_vectors(base.embeddings.word_embeddings, ids)
+    vectors = word_vectors(base.embeddings.word_embeddings, ids)
     states = base.embeddings(input_ids=ids, token_type_ids=segments, inputs_embeds=vectors)
     layout = _Layout(real, Distances(base.encoder, states) if base.config.model_type == "deberta-v2" else None)
     states = layout.listed(states)
