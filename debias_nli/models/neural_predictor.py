@@ -15,7 +15,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from .fresh_memory import keep_freed_memory
 from torch import nn
 
 from ..data.token_cache import cached_tokens
@@ -23,6 +22,7 @@ from ..data.tokens import Tokenized
 from ..devices import plain_kernels
 from ..messages import InputError, log
 from .folders import can_save, new_folder, seal, withhold_weights
+from .fresh_memory import keep_freed_memory
 from .number_formats import close_calls, computing_in, prediction_precision
 from .products import quick_layers
 from .subtraction import subtract_bias

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from .fresh_memory import word_vectors
 
 from .distances import Distances, by_head, has_usual_distances
+from .fresh_memory import word_vectors
 from .neural_predictor import frozen
 from .shortcuts import is_eager, is_stock
 
