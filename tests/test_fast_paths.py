@@ -159,3 +159,47 @@ def test_the_unpadded_pass_steps_aside_if_it_differs(small_corpus, tiny_electra,
     wary = model()
     assert sound.model.fast and not wary.model.fast and "its own is used" in capsys.readouterr().err
     assert wary(small_corpus["test"]) == pytest.approx(expected, abs=1e-5)
+
+
+def last_attention(classifier):
+    return classifier.base_model.encoder.layer[-1].attention.self
+
+
+def with_layered_values(classifier, ids):
+    width = classifier.config.hidden_size
+    last_attention(classifier).value = torch.nn.Sequential(torch.nn.Linear(width, 4), torch.nn.Linear(4, width))
+
+
+def with_hook_of_transformers(classifier, ids):
+    classifier.requires_grad_(False).enable_input_require_grads()
+
+
+CHANGES = {
+    "layered values": with_layered_values,
+    "keys without a bias": lambda classifier, ids: setattr(last_attention(classifier).key, "bias", None),
+    "a hook of transformers on the words": with_hook_of_transformers,
+    "a row of only padding": lambda classifier, ids: ids[0].fill_(classifier.config.pad_token_id),
+    "double weights": lambda classifier, ids: classifier.double(),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_changed_transformer_answers_as_in_its_own_pass(small_corpus, tiny_electra, change):
+    dls = nli_dataloaders(small_corpus, model=tiny_electra, device="cpu")
+    model, (ids, segments, _), found = nli_learner(dls).model.eval(), dls.one_batch(), []
+    CHANGES[change](model.classifier, ids)
+    assert unpadded.runs_unpadded(model.classifier)
+    for model.fast in (True, False):
+        with torch.autocast("cpu", torch.bfloat16, enabled=change == "double weights"):
+            found.append(model(ids, segments))
+        assert found[-1].requires_grad
+    torch.testing.assert_close(*found)
+
+
+def test_the_word_table_can_be_swapped_after_a_step(small_corpus, tiny_electra):
+    dls = nli_dataloaders(small_corpus, model=tiny_electra, device="cpu")
+    model = nli_learner(dls).model
+    model(*dls.one_batch()[:2]).sum().backward()
+    table = model.classifier.get_input_embeddings().weight
+    torch.utils.swap_tensors(table, torch.nn.Parameter(torch.zeros_like(table)))
+    assert not table.any()

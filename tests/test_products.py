@@ -133,3 +133,18 @@ def test_operations_are_counted_and_gradients_batched(lent):
     (gradients,) = torch.autograd.grad(products.product(left, right), left, many, is_grads_batched=True)
     torch.testing.assert_close(gradients, many @ right.T)
     assert lent.called
+
+
+def test_sizes_that_do_not_match_are_named(lent):
+    for multiply in (products.product, products.linear):
+        with pytest.raises(RuntimeError, match="5x4 and 6x6"):
+            multiply(torch.ones(5, 4), torch.ones(6, 6))
+
+
+@pytest.mark.parametrize("lent", ["_by_onednn"], indirect=True)
+def test_onednn_is_given_few_shapes(lent):
+    weights = torch.randn(3, 4)
+    for count in range(257, 321):
+        rows = torch.randn(count, 4)
+        torch.testing.assert_close(products.linear(rows, weights), rows @ weights.T)
+    assert {len(call.args[0]) for call in lent.call_args_list} == {288, 320}

@@ -13,9 +13,9 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from .products import is_plain
+from .shortcuts import has_hooks
 
 # %% ../../nbs/source/models/04c_fresh_memory.ipynb #81ebc9fd
 def keep_freed_memory() -> None:
@@ -23,12 +23,11 @@ def keep_freed_memory() -> None:
     torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
 
 # %% ../../nbs/source/models/04c_fresh_memory.ipynb #10de8009
-_RETURNED = WeakIdKeyDictionary()
+_RETURNED: weakref.WeakKeyDictionary[nn.Module, list[np.ndarray]] = weakref.WeakKeyDictionary()
 
 
-def _zeros_like(table: torch.Tensor) -> torch.Tensor:
-    returned = _RETURNED.setdefault(table, [])
-    memory = returned.pop() if returned and returned[-1].shape == table.shape else np.empty(table.shape, np.float32)
+def _zeros(shape: tuple[int, ...], returned: list[np.ndarray]) -> torch.Tensor:
+    memory = returned.pop() if returned and returned[-1].shape == shape else np.empty(shape, np.float32)
     lent = memory.view()
     weakref.finalize(lent, returned.append, memory)
     return torch.from_numpy(lent).zero_()
@@ -36,25 +35,35 @@ def _zeros_like(table: torch.Tensor) -> torch.Tensor:
 # %% ../../nbs/source/models/04c_fresh_memory.ipynb #69790852
 class _Lookup(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, table: torch.Tensor, ids: torch.Tensor, pad_id: int | None) -> torch.Tensor:
-        context.table, context.pad_id = table, pad_id
+    def forward(context: Any, table: torch.Tensor, ids: torch.Tensor, words: nn.Embedding) -> torch.Tensor:
+        context.shape, context.pad_id, context.returned = (
+            table.shape,
+            words.padding_idx,
+            _RETURNED.setdefault(words, []),
+        )
         context.save_for_backward(ids)
         return F.embedding(ids, table)
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (ids,), table, pad_id = context.saved_tensors, context.table, context.pad_id
+        (ids,), shape, pad_id = context.saved_tensors, context.shape, context.pad_id
         if torch.is_grad_enabled() or not is_plain(gradient):  # To be differentiated again, or one of a batch
             pad_id = -1 if pad_id is None else pad_id
-            return torch.ops.aten.embedding_dense_backward(gradient, ids, len(table), pad_id, False), None, None
-        to_table = _zeros_like(table).index_add_(0, ids.flatten(), gradient.flatten(0, -2))
+            return torch.ops.aten.embedding_dense_backward(gradient, ids, shape[0], pad_id, False), None, None
+        to_table = _zeros(shape, context.returned).index_add_(0, ids.flatten(), gradient.flatten(0, -2))
         if pad_id is not None:
             to_table[pad_id] = 0
         return to_table, None, None
 
 
 def word_vectors(words: nn.Module, ids: torch.Tensor) -> torch.Tensor:
-    "`words(ids)`, for a table that [nobody has changed](04_shortcuts.ipynb)."
-    if type(words) is not nn.Embedding or words.sparse or words.max_norm or words.scale_grad_by_freq:
+    "`words(ids)`."
+    if (
+        type(words) is not nn.Embedding
+        or has_hooks(words)
+        or words.sparse
+        or words.max_norm
+        or words.scale_grad_by_freq
+    ):
         return words(ids)
-    return _Lookup.apply(words.weight, ids, words.padding_idx) if is_plain(words.weight) else words(ids)
+    return _Lookup.apply(words.weight, ids, words) if is_plain(words.weight) else words(ids)

@@ -97,16 +97,21 @@ def _library_for(rows: torch.Tensor, weights: torch.Tensor, columns: int) -> _Mu
 
 def product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     "`left @ right`, for two matrices."
-    multiply = _library_for(left, right, right.shape[1])
+    multiply = _library_for(left, right, right.shape[1]) if left.shape[1:] == right.shape[:1] else None
     return _Lent.apply(left, right, None, multiply) if multiply else left @ right
 
 
 def linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     "`F.linear`."
-    is_usual = weight.ndim == 2 and (bias is None or (bias.shape == weight.shape[:1] and is_plain(bias)))
+    is_usual = weight.ndim == 2 and input.shape[-1:] == weight.shape[1:]
+    is_usual = is_usual and (bias is None or (bias.shape == weight.shape[:1] and is_plain(bias)))
     if not (multiply := _library_for(input, weight, len(weight)) if is_usual else None):
         return F.linear(input, weight, bias)
-    return _Lent.apply(input.reshape(-1, input.shape[-1]), weight.T, bias, multiply).view(*input.shape[:-1], -1)
+    rows, count = input.reshape(-1, input.shape[-1]), input.shape[:-1].numel()
+    if multiply is _by_onednn and count > 256 and count % 32:  # It keeps a kernel of about 1 MB for each shape
+        rows = F.pad(rows, (0, 0, 0, -count % 32))
+    result = _Lent.apply(rows, weight.T, bias, multiply)
+    return (result if len(rows) == count else result[:count]).view(*input.shape[:-1], -1)
 
 # %% ../../nbs/source/models/04b_products.ipynb #abd14dbb
 class _QuickLinear(TorchFunctionMode):

@@ -65,8 +65,8 @@ def _attend(attention: Any, states: torch.Tensor, layout: _Layout, first: torch.
     "What each token takes from the others, padded; or only the `first` of each row."
     suffix = "_proj" if layout.distances else ""
     to_query, to_key, to_value = (getattr(attention, name + suffix) for name in ("query", "key", "value"))
-    if states.is_cpu and torch.is_autocast_enabled("cpu"):  # Once, where autocast would do it for each projection
-        states = states.to(torch.get_autocast_dtype("cpu"))
+    if states.is_cpu and states.dtype == torch.float32 and torch.is_autocast_enabled("cpu"):
+        states = states.to(torch.get_autocast_dtype("cpu"))  # Once, where autocast would do it for each projection
     query = layout.padded(to_query(states)) if first is None else to_query(first)[:, None]
     parts = query, layout.padded(to_key(states)), layout.padded(to_value(states))
     query, key, value = (by_head(part, attention) for part in parts)
@@ -86,14 +86,19 @@ def _add_and_norm(block: Any, update: torch.Tensor, states: torch.Tensor) -> tor
     return block.LayerNorm(dropout(block.dense(update), block.dropout) + states)
 
 # %% ../../nbs/source/models/10_unpadded.ipynb #d77cb667
+def _has_plain_projections(attention: Any) -> bool:
+    return all(type(part) is torch.nn.Linear and part.bias is not None for part in (attention.key, attention.value))
+
+
 def _attend_from_first(attention: Any, padded: torch.Tensor, layout: _Layout) -> torch.Tensor:
     "What the first token of each row takes from the others."
     heads, to_key, to_value = (attention.num_attention_heads, -1), attention.key, attention.value
     query = attention.query(padded[:, 0]).unflatten(1, heads)
     query = query * query.shape[-1] ** -0.5
     scores = torch.einsum("bhd,hdw->bhw", query, to_key.weight.unflatten(0, heads)) @ padded.mT
-    scores = scores + (query * to_key.bias.view(heads)).sum(dim=2, keepdim=True) + layout.mask[:, 0].to(padded)
-    shares = dropout(scores.softmax(dim=2), attention.dropout)
+    scores, hidden = scores + (query * to_key.bias.view(heads)).sum(dim=2, keepdim=True), layout.mask[:, 0].isinf()
+    shares = scores.masked_fill(hidden, torch.finfo(scores.dtype).min).softmax(dim=2)
+    shares = dropout(shares.masked_fill(hidden, 0), attention.dropout)  # A row of only padding takes nothing
     mixed = torch.einsum("bhw,hdw->bhd", shares @ padded, to_value.weight.unflatten(0, heads))
     return (mixed + shares.sum(dim=2, keepdim=True) * to_value.bias.view(heads)).flatten(1)
 
@@ -109,7 +114,7 @@ def first_states(base: Any, ids: torch.Tensor, segments: torch.Tensor | None, re
         attention = layer.attention.self
         if depth < len(base.encoder.layer):
             mixed = layout.listed(_attend(attention, states, layout))
-        elif layout.distances:
+        elif layout.distances or not _has_plain_projections(attention):
             first = layout.padded(states)[:, 0]
             mixed, states = _attend(attention, states, layout, first)[:, 0], first
         else:

@@ -147,7 +147,7 @@ def _method(result: RepairResult) -> str:
         f"{plan['seed']}, on {sum(lessons['rewrites'].values()):,} rewrites of sentences from "
         f"{', '.join(plan['sources'])}, while {lessons['anchors']:,} real pairs held it to its own answers, less the "
         f"evidence of a hypothesis-only and an overlap expert. "
-        f"{weights} kept the cost on dev data within {result.max_cost:g}%."
+        f"{weights} kept the cost on dev data within {result.max_cost:g}%, with a margin for sampling error."
     )
 
 
@@ -186,6 +186,9 @@ def _add_making(page: Page, result: RepairResult) -> None:
         cost=strengths["cost"].map(percent), allowed=strengths["allowed"].map({True: "yes", False: "no"})
     )
     page.heading("The strengths that were tried")
+    page.note(
+        "A cost is allowed if it leaves a margin under the limit: its standard error, up to a third of the limit."
+    )
     page.table(tried.rename(columns={"rows": "dev pairs"}), "strengths", strengths)
     sets = [*plan["sources"].items(), *((name, {"test": found}) for name, found in plan["eval"].items())]
     data = [{"dataset": name, "split": split, **found} for name, splits in sets for split, found in splits.items()]
