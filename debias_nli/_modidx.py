@@ -1755,7 +1755,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                      'debias_nli/experiments/training/expert_kinds.py'),
                                                               'debias_nli.experiments.training.expert_kinds.Weak.fit': ( 'source/experiments/training/expert_kinds.html#weak.fit',
                                                                                                                          'debias_nli/experiments/training/expert_kinds.py'),
-                                                              'debias_nli.experiments.training.expert_kinds._forgetting': ( 'source/experiments/training/expert_kinds.html#_forgetting',
+                                                              'debias_nli.experiments.training.expert_kinds._keeps_head': ( 'source/experiments/training/expert_kinds.html#_keeps_head',
                                                                                                                             'debias_nli/experiments/training/expert_kinds.py')},
             'debias_nli.experiments.training.experts': { 'debias_nli.experiments.training.experts._as_one': ( 'source/experiments/training/experts.html#_as_one',
                                                                                                               'debias_nli/experiments/training/experts.py'),

@@ -130,14 +130,23 @@ def test_harm_is_counted_pair_by_pair_and_reported(checkpoint, small_corpus, tmp
         assert f"test ({before.mean():.1%} to {after.mean():.1%})" in text
 
 
-@pytest.mark.parametrize("expert", ["weak", "hypothesis-model"])
-def test_an_expert_does_not_inherit_the_head(checkpoint, small_corpus, expert):
+@pytest.mark.parametrize("classes", [2, 3])
+def test_the_weak_expert_learns_by_itself_beside_a_trained_checkpoint(checkpoint, small_corpus, tmp_path, classes):
+    corpus = two_way(small_corpus) if classes == 2 else small_corpus
+    run(corpus, "poe", model=checkpoint(), expert="weak", expert_folds=1, out=tmp_path, **QUICK)
+    expert, pairs = load_predictor(tmp_path / "models/poe-0").expert, corpus["test"]
+    assert not hasattr(expert.model, "classifier") and len(expert.labels) == classes
+    right = np.array(expert.labels)[expert(pairs).argmax(axis=1)] == pairs["label"]
+    assert right.mean() > pairs["label"].value_counts(normalize=True).max() + 0.05
+
+
+def test_the_hypothesis_model_does_not_inherit_the_head(checkpoint, small_corpus):
     folder = checkpoint()
-    config = make_config(QUICK | {"model": folder, "expert": expert, "expert_folds": 1})
+    config = make_config(QUICK | {"model": folder, "expert": "hypothesis-model", "expert_folds": 1})
     fitted, answers = fit_run_expert(config, make_loaders(config, small_corpus, device="cpu"))
     assert answers.max() < 0.6 < np.median(load_predictor(folder)(small_corpus["train"]).max(axis=1))
     words = [each.model.classifier.get_input_embeddings().weight.cpu() for each in (fitted, load_predictor(folder))]
-    assert torch.allclose(*words, atol=0.01) == (expert == "hypothesis-model")
+    assert torch.allclose(*words, atol=0.01)
 
 
 def test_a_study_lists_the_checkpoint_once(checkpoint, small_corpus, tmp_path):

@@ -12,7 +12,8 @@ from typing import Any, ClassVar, NamedTuple
 
 import pandas as pd
 
-from ...data.batches import PairLoaders
+from ...data.batches import PairDataset, PairLoaders
+from ...data.word_tokenizer import word_tokenizer
 from ...methods.learner import TRANSFORMER_RATE
 from ...models.experts import VIEWS, fit_expert
 from ...models.trained_head import trained_head
@@ -47,13 +48,11 @@ class Linear(Expert):
         return fit_expert(pairs, self.views, self.resources.dls.labels)
 
 
-def _forgetting(config: Any, dls: PairLoaders, reuse: str) -> Any:
-    "`config`, with no more than `reuse` of a trained checkpoint."
+def _keeps_head(config: Any, dls: PairLoaders) -> bool:
     if isinstance(dls.architecture, str) or not dls.tokenizer.joined or config.reuse != "all":
-        return config
+        return False
     head = trained_head(dls.architecture, config.class_names)
-    rate = max(config.learning_rate, TRANSFORMER_RATE)
-    return replace(config, reuse=reuse, learning_rate=rate) if head and head.serves(dls.labels) else config
+    return bool(head and head.serves(dls.labels))
 
 
 class HypothesisModel(Expert):
@@ -64,20 +63,33 @@ class HypothesisModel(Expert):
     def fit(self, pairs: pd.DataFrame) -> Any:
         config, dls, train = self.resources
         blind = dls.with_data([pairs, dls.valid_ds.pairs], replace(dls.tokenizer, hypothesis_only=True))
-        return train(_forgetting(config, dls, "encoder"), blind)
+        if _keeps_head(config, dls):
+            config = replace(config, reuse="encoder", learning_rate=max(config.learning_rate, TRANSFORMER_RATE))
+        return train(config, blind)
+
+
+_SMALL_LSTM = {"model": "bilstm", "vectors": "learned", "dim": 64, "pooling": "max", "head": "mlp", "labels": None}
+_SMALL_LSTM |= {"optimizer": "adamw", "schedule": "one-cycle", "learning_rate": 3e-3}
 
 
 class Weak(Expert):
-    "The run's own architecture, trained on 2,000 whole pairs: for biases that nobody has named."
+    "A network that is trained on only 2,000 whole pairs: for biases that nobody has named."
 
     expert_name, trains_network = "weak", True
 
     def fit(self, pairs: pd.DataFrame) -> Any:
         config, dls, train = self.resources
-        few = dls.with_data([pairs.sample(min(2000, len(pairs)), random_state=0), dls.valid_ds.pairs[:500]])
+        splits = [pairs.sample(min(2000, len(pairs)), random_state=0), dls.valid_ds.pairs[:500]]
+        if _keeps_head(config, dls):
+            config = replace(config, **_SMALL_LSTM)
+            tokenizer, table = word_tokenizer({"train": splits[0]}, config.vectors, config.max_length)
+            datasets = [PairDataset(each, tokenizer, dls.labels) for each in splits]
+            few = PairLoaders(datasets, config.batch_size, True, dls.device, table, config.model)
+        else:
+            few = dls.with_data(splits)
         # So few pairs need more passes and smaller steps than the run's own recipe would give them.
         few.train.bs = min(32, config.batch_size)
-        return train(replace(_forgetting(config, dls, "none"), epochs=5, accumulate=1), few)
+        return train(replace(config, epochs=5, accumulate=1), few)
 
 # %% ../../../nbs/source/experiments/training/00_expert_kinds.ipynb #f132b966
 EXPERTS: dict[str, Expert] = {
