@@ -174,7 +174,16 @@ def with_hook_of_transformers(classifier, ids):
     classifier.requires_grad_(False).enable_input_require_grads()
 
 
+def with_hook_on_values(classifier, ids):
+    def doubled(module, inputs, output):
+        return 2 * output
+
+    doubled.__module__ = "transformers.integrations"  # Anybody else's hook turns the whole fast pass off
+    last_attention(classifier).value.register_forward_hook(doubled)
+
+
 CHANGES = {
+    "a hook of transformers on the values": with_hook_on_values,
     "layered values": with_layered_values,
     "keys without a bias": lambda classifier, ids: setattr(last_attention(classifier).key, "bias", None),
     "a hook of transformers on the words": with_hook_of_transformers,

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from .products import is_plain
-from .shortcuts import has_hooks
+from .shortcuts import is_bare
 
 # %% ../../nbs/source/models/04c_fresh_memory.ipynb #81ebc9fd
 def keep_freed_memory() -> None:
@@ -56,14 +56,8 @@ class _Lookup(torch.autograd.Function):
         return to_table, None, None
 
 
-def word_vectors(words: nn.Module, ids: torch.Tensor) -> torch.Tensor:
+def word_vectors(words: nn.Embedding, ids: torch.Tensor) -> torch.Tensor:
     "`words(ids)`."
-    if (
-        type(words) is not nn.Embedding
-        or has_hooks(words)
-        or words.sparse
-        or words.max_norm
-        or words.scale_grad_by_freq
-    ):
+    if not is_bare(words, nn.Embedding) or words.sparse or words.max_norm or words.scale_grad_by_freq:
         return words(ids)
     return _Lookup.apply(words.weight, ids, words) if is_plain(words.weight) else words(ids)

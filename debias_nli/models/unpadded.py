@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from .distances import Distances, by_head, has_usual_distances
 from .fresh_memory import word_vectors
 from .neural_predictor import frozen
-from .shortcuts import is_eager, is_stock
+from .shortcuts import is_bare, is_eager, is_stock
 
 # %% ../../nbs/source/models/10_unpadded.ipynb #b310f924
 def runs_unpadded(classifier: Any) -> bool:
@@ -87,7 +87,7 @@ def _add_and_norm(block: Any, update: torch.Tensor, states: torch.Tensor) -> tor
 
 # %% ../../nbs/source/models/10_unpadded.ipynb #d77cb667
 def _has_plain_projections(attention: Any) -> bool:
-    return all(type(part) is torch.nn.Linear and part.bias is not None for part in (attention.key, attention.value))
+    return all(is_bare(part, torch.nn.Linear) and part.bias is not None for part in (attention.key, attention.value))
 
 
 def _attend_from_first(attention: Any, padded: torch.Tensor, layout: _Layout) -> torch.Tensor:
