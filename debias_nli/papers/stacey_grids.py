@@ -149,10 +149,12 @@ def relearning_study(scale: str) -> Study:
 
 
 def released_study(scale: str) -> Study:
-    "One adversary and five on the smallest encoding, by the released recipe, with both orders of updates."
+    "No adversary, one and five on the smallest encoding, by the released recipe, with both orders of updates."
     size = stacey_scale(scale)
     released = ["batching", "batch_size", "optimizer", "learning_rate", "schedule", "precision"]
     released += ["epochs"] * (scale != "smoke")
     options = {name: value for name, value in size.keys["options"].items() if name not in released}
-    grid = _blocks(size, size.dims[0], (1, 5), 1, updates=("together", "heads-first"))
-    return replace(Study(grid=grid, **size.keys), options=options)
+    if scale == "full-size":
+        options["train_rows"] = 160_000  # The shorter an epoch, the sooner dev accuracy seems to stall
+    grid = _blocks(size, size.dims[0], (0, 1, 5), 1, updates=("together", "heads-first"))
+    return replace(Study(grid=grid, measures="relearning", **size.keys), options=options)

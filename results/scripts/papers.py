@@ -13,8 +13,10 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 from debias_nli import run_study
+from debias_nli.data.splits import load_data, load_split
 from debias_nli.experiments.engine.store import write_label
 from debias_nli.experiments.trials.grid import Study
 from debias_nli.papers.catalogue import EXPERIMENTS
@@ -43,13 +45,24 @@ def of_one_size(name: str, dim: int) -> Study:
     return replace(study, grid=blocks, title=f"{study.title}, at {dim}")
 
 
+def snli_with_extra() -> dict[str, pd.DataFrame]:
+    "SNLI, with the further training pairs of a folder `snli_extra` beside it, if its train split is only a sample."
+    snli, extra = load_data("snli"), Path(setting("data"), "snli_extra")
+    if extra.is_dir():
+        train = pd.concat([snli["train"], load_split(extra, "train")], ignore_index=True)
+        train.attrs["corpus"] = "snli"
+        snli["train"] = train
+    return snli
+
+
 def publish(name: str, dim: int | None, workers: int | None) -> bool:
     runs, pending, title = Path(setting("runs")), RESULTS / "pending" / name, f"{name}-{dim}" if dim else name
     study, scale = (of_one_size(name, dim), None) if dim else (name, "full-size")
     for folder in RESULTS.glob("pending/*"):
         restore(folder, runs / "store")
     try:
-        result = run_study(study, runs / title, scale=scale, workers=workers)
+        data = snli_with_extra() if name == "stacey-recipe" else None
+        result = run_study(study, runs / title, scale=scale, data=data, workers=workers)
     finally:
         if name.startswith("stacey"):  # The second paper's analyses need each run's predictions too
             set_aside(runs / title, pending)
