@@ -2,45 +2,90 @@
 
     python results/scripts/papers.py [--workers N] [--dim DIM] [STUDY ...]
 
-The studies share their runs, and carry on if interrupted. Until a study of the first paper is whole, the figures of its
-finished runs wait in results/pending/, so that it can also carry on from another clone. With --dim, only the runs of
+The studies share their runs, and carry on if interrupted. Each finished run is set aside in results/pending/, until the
+largest study that has it is whole, so that the work can also carry on from another clone. With --dim, only the runs of
 that size are made, and the study goes into results/studies/STUDY-DIM.
 """
 
 import argparse
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from threading import Event, Thread
 
 import numpy as np
 import pandas as pd
+from safetensors.numpy import load_file, save_file
 
 from debias_nli import run_study
 from debias_nli.data.splits import load_data, load_split
 from debias_nli.experiments.engine.store import write_label
-from debias_nli.experiments.trials.grid import Study
+from debias_nli.experiments.trials.grid import Study, expand
+from debias_nli.files import atomic, read_json
 from debias_nli.papers.catalogue import EXPERIMENTS
+from debias_nli.papers.result import StudyResult
 from debias_nli.settings import setting
 
-RESULTS = Path(__file__).parents[1]
+RESULTS, SCALE = Path(__file__).parents[1], "full-size"
 STUDIES = ["stacey-transfer", "stacey-relearning", "stacey-recipe", "poe-all", "poe-variants"]
+STORED_AS = {".json": "run.json", ".safetensors": "predictions.safetensors"}
 
 
 def restore(pending: Path, store: Path) -> None:
-    for file in pending.glob("*.json"):
-        if not (entry := store / "runs" / file.stem).exists():
+    for record in pending.glob("[!.]*.json"):
+        if not (entry := store / "runs" / record.stem).exists():
             entry.mkdir(parents=True)
-            write_label(entry, f"runs/{file.stem}", [Path(shutil.copy(file, entry / "run.json"))])
+            files = [Path(shutil.copy(file, entry / STORED_AS[file.suffix])) for file in files_of(record.stem, pending)]
+            write_label(entry, f"runs/{record.stem}", files)
+
+
+def files_of(run: str, pending: Path) -> list[Path]:
+    return [file for suffix in STORED_AS if (file := pending / f"{run}{suffix}").exists()]
+
+
+def predictions_to_keep(run: Path) -> dict[str, np.ndarray]:
+    "Those that the second paper's analyses read. They read none of the first paper's runs."
+    record = read_json(run / "run.json")
+    described, dataset = record["description"], record["results"][0]["dataset"]
+    analysed = [point.parts for point in expand(EXPERIMENTS["poe-table1"].study(SCALE))]
+    if "examples test" not in described["data"] or described["parts"] not in analysed:
+        return {}
+    read = (f"{dataset}/model", f"{dataset}/expert", "examples/model", "expert on train")
+    return {name: array for name, array in load_file(run / "predictions.safetensors").items() if name in read}
 
 
 def set_aside(study: Path, pending: Path) -> None:
     pending.mkdir(parents=True, exist_ok=True)
-    for file in study.glob("runs/*/run.json"):
-        shutil.copy(file, pending / f"{file.parent.name}.json")
+    for record in study.glob("runs/[!.]*/run.json"):
+        if not (kept := pending / f"{record.parent.name}.json").exists():
+            if predictions := predictions_to_keep(record.parent):
+                save_file(predictions, kept.with_suffix(".safetensors"))
+            with atomic(kept) as partial:
+                shutil.copy(record, partial)
+
+
+@contextmanager
+def setting_aside(study: Path, pending: Path) -> Iterator[None]:
+    "Each minute and at the end, since a process that is killed has no time to."
+    ended = Event()
+
+    def watch() -> None:
+        while not ended.wait(60):
+            set_aside(study, pending)
+
+    (watcher := Thread(target=watch)).start()
+    try:
+        yield
+    finally:
+        ended.set()
+        watcher.join()
+        set_aside(study, pending)
 
 
 def of_one_size(name: str, dim: int) -> Study:
-    study = EXPERIMENTS[name].study("full-size")
+    study = EXPERIMENTS[name].study(SCALE)
     blocks = [block | {"dim": dim} for block in study.grid if dim in np.atleast_1d(block.get("dim", []))]
     return replace(study, grid=blocks, title=f"{study.title}, at {dim}")
 
@@ -49,28 +94,35 @@ def snli_with_extra() -> dict[str, pd.DataFrame]:
     "SNLI, with the further training pairs of a folder `snli_extra` beside it, if its train split is only a sample."
     snli, extra = load_data("snli"), Path(setting("data"), "snli_extra")
     if extra.is_dir():
-        train = pd.concat([snli["train"], load_split(extra, "train")], ignore_index=True)
-        train.attrs["corpus"] = "snli"
-        snli["train"] = train
+        snli["train"] = pd.concat([snli["train"], load_split(extra, "train")], ignore_index=True)
+        snli["train"].attrs["corpus"] = "snli"
     return snli
 
 
-def publish(name: str, dim: int | None, workers: int | None) -> bool:
-    runs, pending, title = Path(setting("runs")), RESULTS / "pending" / name, f"{name}-{dim}" if dim else name
-    study, scale = (of_one_size(name, dim), None) if dim else (name, "full-size")
-    for folder in RESULTS.glob("pending/*"):
-        restore(folder, runs / "store")
-    try:
-        data = snli_with_extra() if name == "stacey-recipe" else None
+def drop_what_it_holds(result: StudyResult) -> None:
+    "Remove the published parts of a whole study, and its runs if no larger study is waiting for them."
+    name, studies = result.record["name"], RESULTS / "studies"
+    parts = [part for part, each in EXPERIMENTS.items() if each.whole == name != part]
+    by_size = [folder for each in (name, *parts) for folder in studies.glob(f"{each}-[0-9]*")]
+    for folder in [*by_size, *(studies / part for part in parts)]:
+        shutil.rmtree(folder, ignore_errors=True)
+    if EXPERIMENTS[name].whole in (None, name):
+        for file in [file for run in result.record["runs"] for file in files_of(run, RESULTS / "pending")]:
+            file.unlink()
+
+
+def publish(name: str, dim: int | None = None, workers: int | None = None) -> bool:
+    runs, pending, title = Path(setting("runs")), RESULTS / "pending", f"{name}-{dim}" if dim else name
+    study, scale = (of_one_size(name, dim), None) if dim else (name, SCALE)
+    data = snli_with_extra() if name == "stacey-recipe" else None
+    restore(pending, runs / "store")
+    with setting_aside(runs / title, pending):
         result = run_study(study, runs / title, scale=scale, data=data, workers=workers)
-    finally:
-        if name.startswith("stacey"):  # The second paper's analyses need each run's predictions too
-            set_aside(runs / title, pending)
     if result.failures.empty:
-        published = RESULTS / "studies" / title
-        for folder in [published] if dim else [published, pending, *RESULTS.glob(f"studies/{name}-[0-9]*")]:
-            shutil.rmtree(folder, ignore_errors=True)
+        shutil.rmtree(published := RESULTS / "studies" / title, ignore_errors=True)
         shutil.copytree(result.folder, published, ignore=shutil.ignore_patterns("runs", "report.html", ".lock"))
+        if not dim:
+            drop_what_it_holds(result)
     return result.failures.empty
 
 
