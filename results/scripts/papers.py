@@ -1,10 +1,10 @@
 """The papers' studies at the full-size scale, into results/studies/.
 
-    python results/scripts/papers.py [--workers N] [--dim DIM] [STUDY ...]
+    python results/scripts/papers.py [--workers N] [--dim DIM] [--updates ORDER] [STUDY ...]
 
 The studies share their runs, and carry on if interrupted. Each finished run is set aside in results/pending/, until the
-largest study that has it is whole, so that the work can also carry on from another clone. With --dim, only the runs of
-that size are made, and the study goes into results/studies/STUDY-DIM.
+largest study that has it is whole, so that the work can also carry on from another clone. With --dim or --updates,
+only the runs of that size or that order of updates are made, and go into results/studies/STUDY-DIM or STUDY-ORDER.
 """
 
 import argparse
@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from threading import Event, Thread
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -84,10 +85,11 @@ def setting_aside(study: Path, pending: Path) -> Iterator[None]:
         set_aside(study, pending)
 
 
-def of_one_size(name: str, dim: int) -> Study:
+def narrowed(name: str, only: dict[str, Any]) -> Study:
     study = EXPERIMENTS[name].study(SCALE)
-    blocks = [block | {"dim": dim} for block in study.grid if dim in np.atleast_1d(block.get("dim", []))]
-    return replace(study, grid=blocks, title=f"{study.title}, at {dim}")
+    having = (block for block in study.grid if all(only[key] in np.atleast_1d(block.get(key, [])) for key in only))
+    title = ", ".join([study.title, *(f"{key} {value}" for key, value in only.items())])
+    return replace(study, grid=[block | only for block in having], title=title)
 
 
 def snli_with_extra() -> dict[str, pd.DataFrame]:
@@ -103,17 +105,18 @@ def drop_what_it_holds(result: StudyResult) -> None:
     "Remove the published parts of a whole study, and its runs if no larger study is waiting for them."
     name, studies = result.record["name"], RESULTS / "studies"
     parts = [part for part, each in EXPERIMENTS.items() if each.whole == name != part]
-    by_size = [folder for each in (name, *parts) for folder in studies.glob(f"{each}-[0-9]*")]
-    for folder in [*by_size, *(studies / part for part in parts)]:
+    narrower = [folder for each in (name, *parts) for folder in studies.glob(f"{each}-*")]
+    for folder in [*narrower, *(studies / part for part in parts)]:
         shutil.rmtree(folder, ignore_errors=True)
     if EXPERIMENTS[name].whole in (None, name):
         for file in [file for run in result.record["runs"] for file in files_of(run, RESULTS / "pending")]:
             file.unlink()
 
 
-def publish(name: str, dim: int | None = None, workers: int | None = None) -> bool:
-    runs, pending, title = Path(setting("runs")), RESULTS / "pending", f"{name}-{dim}" if dim else name
-    study, scale = (of_one_size(name, dim), None) if dim else (name, SCALE)
+def publish(name: str, only: dict[str, Any], workers: int | None = None) -> bool:
+    runs, pending = Path(setting("runs")), RESULTS / "pending"
+    title = "-".join([name, *map(str, only.values())])
+    study, scale = (narrowed(name, only), None) if only else (name, SCALE)
     data = snli_with_extra() if name == "stacey-recipe" else None
     restore(pending, runs / "store")
     with setting_aside(runs / title, pending):
@@ -121,7 +124,7 @@ def publish(name: str, dim: int | None = None, workers: int | None = None) -> bo
     if result.failures.empty:
         shutil.rmtree(published := RESULTS / "studies" / title, ignore_errors=True)
         shutil.copytree(result.folder, published, ignore=shutil.ignore_patterns("runs", "report.html", ".lock"))
-        if not dim:
+        if not only:
             drop_what_it_holds(result)
     return result.failures.empty
 
@@ -131,7 +134,9 @@ if __name__ == "__main__":
     parser.add_argument("studies", nargs="*", default=STUDIES)
     parser.add_argument("--workers", type=int)
     parser.add_argument("--dim", type=int)
+    parser.add_argument("--updates", choices=["together", "heads-first"])
     arguments = parser.parse_args()
-    names = [name for name in arguments.studies if not arguments.dim or of_one_size(name, arguments.dim).grid]
-    done = [publish(name, arguments.dim, arguments.workers) for name in names]
+    given = {"dim": arguments.dim, "adversarial.updates": arguments.updates}
+    only = {key: value for key, value in given.items() if value}
+    done = [publish(name, only, arguments.workers) for name in arguments.studies if narrowed(name, only).grid]
     raise SystemExit(not all(done))
