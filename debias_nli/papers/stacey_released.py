@@ -5,10 +5,12 @@
 # %% auto #0
 __all__ = ['relearning', 'order', 'recipe']
 
-# %% ../../nbs/source/papers/04b_stacey_released.ipynb #596dcffe
+# %% ../../nbs/source/papers/04b_stacey_released.ipynb #9a635483
 from typing import Any
 
 import pandas as pd
+import seaborn as sns
+from matplotlib.ticker import MaxNLocator
 
 from ..experiments.findings.blocks import Findings
 from ..experiments.findings.comparisons import draw_means
@@ -17,24 +19,31 @@ from .claims import in_points, pick
 from .stacey_bias import adversarial_runs, by_key
 from ..reporting.figures import reference_line, themed
 
-# %% ../../nbs/source/papers/04b_stacey_released.ipynb #ebc51c52
+# %% ../../nbs/source/papers/04b_stacey_released.ipynb #dab97eb3
+_ALL_PROBES = [PROBES[0], "probe_released", *PROBES[1:]]
+
+
+def _probed_runs(result: Any) -> tuple[pd.DataFrame, str]:
+    "The runs with all four probes, and a caption."
+    runs, untrained = adversarial_runs(result), by_key(result, "untrained_probe_released").mean()
+    runs["probe_released"] = by_key(result, "probe_released").mask(runs["collapsed"])
+    return runs, f"Accuracy in percent. Untrained encoders give {untrained:.1%} by probe_released."
+
+
 def relearning(result: Any) -> Findings:
     "What each probe reads from the same encodings."
-    runs, probes = adversarial_runs(result), [PROBES[0], "probe_released", *PROBES[1:]]
-    runs["probe_released"] = by_key(result, "probe_released").mask(runs["collapsed"])
-    untrained = by_key(result, "untrained_probe_released").mean()
-    caption = f"Accuracy in percent. Untrained encoders give {untrained:.1%} by probe_released."
-    found = Findings().means("means", runs, ["dim", "adversaries"], ["test", *probes], caption)
+    runs, caption = _probed_runs(result)
+    found = Findings().means("means", runs, ["dim", "adversaries"], ["test", *_ALL_PROBES], caption)
     with themed(9, 2.9, ncols=runs["dim"].nunique(), sharey=True, squeeze=False) as (figure, (grid,)):
         for axes, (dim, own) in zip(grid, runs.groupby("dim"), strict=True):
-            long = own.melt(["adversaries", "seed"], probes, "probe", "accuracy")
+            long = own.melt(["adversaries", "seed"], _ALL_PROBES, "probe", "accuracy")
             draw_means(axes, long, "adversaries", "accuracy", "probe", legend=axes is grid[-1])
             reference_line(axes, 100 * figure_of(result.results, "probe_majority").iloc[0])
             axes.set(title=f"{dim} dimensions")
         grid[-1].legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
     return found.figure(figure, "The dashed line is the commonest label.")
 
-# %% ../../nbs/source/papers/04b_stacey_released.ipynb #95dc588c
+# %% ../../nbs/source/papers/04b_stacey_released.ipynb #66119491
 def order(result: Any) -> Findings:
     "What the released order of updates changes."
     runs, figures = adversarial_runs(result), ["test", *PROBES]
@@ -43,14 +52,21 @@ def order(result: Any) -> Findings:
     found = Findings().means("means", runs, ["updates"], figures, "Accuracy in percent, ± half of the 95% interval.")
     return found.table("changes", table, "heads-first less together, in points, with 95% intervals.")
 
-
+# %% ../../nbs/source/papers/04b_stacey_released.ipynb #543a1932
 def recipe(result: Any) -> Findings:
     "Where the released recipe ends, and how it gets there."
-    runs = adversarial_runs(result).assign(epochs=result.history.groupby("run")["epoch"].max())
-    found = Findings().means("means", runs, ["adversaries", "updates", "epochs"], ["test", *PROBES], "In percent.")
-    epochs = result.history[["run", "epoch", "dev_accuracy"]].join(runs[["adversaries", "updates"]], on="run")
-    with themed(9, 2.9, ncols=2, sharey=True) as (figure, grid):
-        for axes, (count, own) in zip(grid, epochs.groupby("adversaries"), strict=False):
-            draw_means(axes, own, "epoch", "dev_accuracy", "updates", legend=axes is grid[1], dodge=False)
-            axes.set(title=f"adversaries: {count}")
+    runs, caption = _probed_runs(result)
+    runs["epochs"] = result.history.groupby("run")["epoch"].max()
+    by = ["adversaries", *["updates"] * (runs["updates"].nunique() > 1), "epochs"]
+    figures = ["test", *(name for name in ("snli_hard", "transfer mean") if name in runs), *_ALL_PROBES]
+    found = Findings().means("means", runs, by, figures, caption)
+    curves = result.history[["run", "epoch", "dev_accuracy"]].join(runs[["adversaries", "updates"]], on="run")
+    curves = curves.assign(dev_accuracy=100 * curves["dev_accuracy"]).fillna(
+        {"updates": runs["updates"].dropna().min()}
+    )
+    with themed(7, 3.2) as (figure, axes):
+        style = {"hue": "adversaries", "style": "updates" if "updates" in by else None, "palette": "colorblind"}
+        sns.lineplot(curves, x="epoch", y="dev_accuracy", marker="o", markersize=4, ax=axes, **style)
+        axes.set(ylabel="dev accuracy (%)")
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     return found.figure(figure, "The rate falls fivefold after each epoch that is not a new best.")
