@@ -125,7 +125,7 @@ REPORTS = {
     "run": made_run,
     "contrast": lambda: made_run().compare("poe"),
     "study": made_study,
-    "paper": lambda: load_study(STUDIES / "poe-table1"),
+    "paper": lambda: load_study(STUDIES / "poe-all").part("poe-table1"),
     "repair": lambda: load_repair(FIXTURES / "repair-format-1"),
 }
 

@@ -18,10 +18,10 @@ PROBES = ["probe_max20", "probe_linear", "probe_mlp"]
 PUBLISHED = Path(__file__).parents[1] / "results" / "studies"
 
 
-def planted(name, figures, scale="paper"):
+def planted(name, figures, scale="paper", only=None):
     """The paper's grid, with `figures(method, settings)` plus a little noise in place of training."""
     rng, rows = np.random.default_rng(0), []
-    for number, point in enumerate(expand(EXPERIMENTS[name].study(scale))):
+    for number, point in enumerate(filter(only, expand(EXPERIMENTS[name].study(scale)))):
         settings = {key.removeprefix("adversarial."): value or 0 for key, value in point.settings.items()}
         settings["seed"] = point.seed
         found = {("snli", "test", metric): 0.6 for metric in ["accuracy", "bias_agreement", "expert_accuracy", *PROBES]}
@@ -59,6 +59,37 @@ def test_table1_holds_on_its_own_figures_and_fails_on_no_effect():
     )
     assert found.tables()["probe_max20"].set_index("dim")["20"]["2048"].startswith("53.0")
     assert verdicts(planted("stacey-table1", lambda *_: {})) == [FAILS] * 4
+
+
+def test_table1_up_to_512_is_judged_by_the_papers_rows_for_those_sizes():
+    def published(_, run):
+        row = {256: {0: 65, 1: 44, 5: 42, 10: 43, 20: 44}, 512: {0: 65, 1: 52, 5: 45, 10: 44, 20: 44}}[run["dim"]]
+        return on_test(probe_max20=row[run["adversaries"]] / 100)
+
+    def mirrored(_, run):
+        return {key: 1 - value for key, value in published(_, run).items()}
+
+    found = planted("stacey-table1", published, only=lambda run: run.settings["dim"] <= 512)
+    assert [claim.paper for claim in found.claims] == [
+        "-21 at 512",
+        "-8 at 512",
+        "+3 from 256 to 512",
+        "+8 from 256 to 512",
+    ]
+    assert verdicts(found) == [HOLDS] * 4
+    assert verdicts(planted("stacey-table1", mirrored, only=lambda run: run.settings["dim"] <= 512)) == [FAILS] * 4
+    assert verdicts(planted("stacey-table1", published, only=lambda run: run.settings["dim"] == 512)) == [UNTOLD] * 4
+
+
+def test_a_missing_run_does_not_pass_for_an_effect_of_size():
+    def lacks_the_low_cells(run):
+        return run.settings["dim"] < 2048 or run.seed == 0 or run.settings["adversarial.adversaries"] not in (5, 10)
+
+    def figures(_, run):
+        return on_test(probe_max20=0.4 if run["adversaries"] in (5, 10) else 0.6)
+
+    by_size = planted("stacey-table1", figures, only=lacks_the_low_cells).claims[2]
+    assert float(by_size.ours.split()[0]) == 0 and by_size.verdict == FAILS
 
 
 def test_an_advantage_that_only_the_weak_probe_sees():
@@ -109,7 +140,7 @@ def test_a_lead_at_every_strength_needs_a_sound_run_at_each():
 
 @pytest.mark.parametrize(
     ("whole", "part"),
-    [("stacey-transfer", "stacey-order"), ("poe-figure2", "poe-variants"), ("poe-table1", "poe-figure2")],
+    [("stacey-transfer", "stacey-order"), ("poe-all", "poe-variants"), ("poe-all", "poe-methods")],
 )
 def test_a_study_does_not_pass_its_runs_off_as_those_of_other_settings(whole, part):
     with pytest.raises(InputError, match=f"does not hold the runs of {part}"):
@@ -117,11 +148,45 @@ def test_a_study_does_not_pass_its_runs_off_as_those_of_other_settings(whole, pa
 
 
 def test_a_part_needs_its_own_tables_and_cannot_be_saved_over_the_whole(tmp_path):
-    whole = load_study(shutil.copytree(PUBLISHED / "poe-figure2", tmp_path / "whole"))
+    whole = load_study(shutil.copytree(PUBLISHED / "poe-all", tmp_path / "whole"))
     with pytest.raises(InputError, match="only a part"):
         whole.part("poe-table1").save()
     with pytest.raises(InputError, match="needs tables that only"):
-        whole.part("poe-table2")
+        whole.part("poe-figure2").part("poe-table2")
+
+
+@pytest.mark.slow
+def test_some_runs_of_a_study_judge_nothing_but_give_the_tables_that_they_fill(tmp_path):
+    def small(run):
+        return run.settings["dim"] == 4 and run.seed == 0
+
+    some = run_study("stacey-table1", tmp_path / "study", scale="smoke", only=small, store=tmp_path / "store")
+    assert not some.findings.claims and "lacks 3 of its runs" in some.findings.warnings[-1]
+    assert not some.holds("stacey-table1")
+    with pytest.raises(InputError, match="does not hold the runs of stacey-hard"):
+        some.part("stacey-hard")
+    hard = some.part("stacey-hard", up_to=4)
+    assert set(hard.runs.index) == set(some.runs.index) and len(hard.findings.claims) == 1
+
+    whole = run_study("stacey-table1", tmp_path / "study", scale="smoke", store=tmp_path / "store")
+    assert len(whole.findings.claims) == 4 and whole.runs["test"][some.runs.index].equals(some.runs["test"])
+
+
+@pytest.mark.slow
+def test_the_second_papers_tables_wait_for_both_models_of_a_seed(tmp_path):
+    def with_runs(*picked, name="poe-all"):
+        def only(run):
+            return (run.method, run.seed) in picked and run.settings["poe-reweight.power"] in (None, 1.5)
+
+        return run_study(name, tmp_path / name, scale="smoke", only=only, store=tmp_path / "store")
+
+    unpaired = ("baseline", 1), ("poe-reweight", 0)
+    with pytest.raises(InputError, match="does not hold the runs of poe-figure1"):
+        with_runs(*unpaired).part("poe-figure1")
+    paired = with_runs(*unpaired, ("baseline", 0)).part("poe-figure1")
+    assert set(paired.gathered["changes"]["seed"]) == {0} and paired.findings.claims
+    with pytest.raises(InputError, match="lacks them"):
+        with_runs(*unpaired, ("baseline", 0), name="poe-figure1").part("poe-figure1")
 
 
 def test_an_advantage_that_only_the_codes_weighting_gives():

@@ -99,7 +99,11 @@ KINDS = {
     "clean": lambda: [clean(CORPUS["train"], **options) for options in ({}, {"keep": 0.5}, {"hard": True})],
     "analyses": analyses,
     "run": lambda: [made_run(), made_run(["poe"], 1), load_run(FIXTURES / "run-0.1.0"), made_run().compare("poe")],
-    "study": lambda: [made_study(), load_study(FIXTURES / "study-0.2.0"), load_study(STUDIES / "poe-table1")],
+    "study": lambda: [
+        made_study(),
+        load_study(FIXTURES / "study-0.2.0"),
+        load_study(STUDIES / "poe-all").part("poe-table1"),
+    ],
     "repair": lambda: [load_repair(FIXTURES / "repair-format-1")],
 }
 

@@ -74,6 +74,8 @@ def _beyond(title: str, grid: Callable[[str], Study], **more: Any) -> Experiment
 
 
 def _gather_all(result: Any, data: StudyData) -> dict[str, pd.DataFrame]:
+    if not result.holds("poe-table1"):
+        return {}
     pair = result.part("poe-table1")
     parts = (each for each in EXPERIMENTS.values() if each.whole == "poe-all")
     return {name: table for each in parts for name, table in each.gather(pair, data).items()}

@@ -43,6 +43,7 @@ class PaperStudies:
     folder: str | Path  # Holds a folder for each study, or for the one that has its runs
     retrain: bool = False  # Run each study in place of reading it, at the `scale` setting and into the `runs` setting
     shown: dict[str, StudyResult] = field(default_factory=dict)
+    up_to: int | None = None  # The most dimensions that the folder has, if it lacks the larger encodings
 
     def load(self, name: str) -> StudyResult:
         "The study `name`."
@@ -50,7 +51,7 @@ class PaperStudies:
             return cast(StudyResult, run_study(name, Path(setting("runs"), f"{name}-{setting('scale')}")))
         larger = EXPERIMENTS[name].whole if name in EXPERIMENTS else None
         own, whole = Path(self.folder, name), Path(self.folder, larger or name)
-        return load_study(whole).part(name) if whole.exists() and not own.exists() else load_study(own)
+        return load_study(whole).part(name, self.up_to) if whole.exists() and not own.exists() else load_study(own)
 
     def scale(self, name: str) -> Markdown:
         "The size of the study `name`, and the hardware that it ran on."

@@ -11,12 +11,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from ..experiments.findings.blocks import Findings
 from ..experiments.findings.comparisons import setting_names
 from ..experiments.study import result as grid
-from ..experiments.trials.grid import expand
+from ..experiments.trials.grid import Study, expand
 from ..messages import InputError, check_choice
 from ..methods.registry import method_options
 from .catalogue import EXPERIMENTS, Experiment
@@ -30,18 +31,25 @@ def _identity(varied: dict[str, Any], parts: dict[str, Any], seed: int, options:
     return repr([*parts, *map((varied | options | own).get, varied)]), seed
 
 
-def _shared_runs(result: Any, name: str) -> pd.DataFrame:
-    "The settings and key of each run of `name` that `result` holds. It has to hold every configuration."
+def _capped(study: Study, most: int | None) -> Study:
+    def sizes(block: dict[str, Any]) -> dict[str, list[int]]:
+        return {"dim": np.unique(np.minimum(block["dim"], most)).tolist()} if most and "dim" in block else {}
+
+    return replace(study, grid=[block | sizes(block) for block in study.grid])
+
+
+def _shared_runs(result: Any, name: str, up_to: int | None = None) -> pd.DataFrame:
+    "The settings and key of each run of `name` that `result` holds; none, unless one seed has every configuration."
     study, whole = (EXPERIMENTS[each].study(result.record["scale"]) for each in (name, result.record["name"]))
-    points = expand(study)
+    points = expand(_capped(study, up_to))
     names = sorted({*setting_names(result.results), *(setting for each in points for setting in each.settings)})
     defaults = {option: found.default for option, found in method_options().items()}  # An older record lacks some
     varied = {setting: defaults.get(setting) for setting in names}
     held = {_identity(varied, **run): key for key, run in result.record["runs"].items()}
     wanted = {_identity(varied, each.parts, each.seed, each.config.as_dict()): each for each in points}
-    lacking = {configuration for configuration, _ in wanted} - {configuration for configuration, _ in held}
-    if lacking or (study.options, study.measures) != (whole.options, whole.measures):
-        raise InputError(f"{result.folder} does not hold the runs of {name}.")
+    paired = any(all((configuration, seed) in held for configuration, _ in wanted) for _, seed in wanted)
+    if not paired or (study.options, study.measures) != (whole.options, whole.measures):
+        return pd.DataFrame()
     return pd.DataFrame([each.settings | {"run": held[run]} for run, each in wanted.items() if run in held])
 
 # %% ../../nbs/source/papers/07b_result.ipynb #4d374334
@@ -49,11 +57,14 @@ class StudyResult(grid.StudyResult):
     "A finished study. It shows its report in a notebook."
 
     def _is_papers(self) -> bool:
-        return self.record["name"] in EXPERIMENTS and not self.record["failures"]
+        return self.record["name"] in EXPERIMENTS and not self.record["failures"] and not self.record.get("left_out")
 
     def _findings(self) -> Findings:
         if not self._is_papers():
-            return super()._findings()
+            found = super()._findings()
+            if self.record["name"] and (left_out := self.record.get("left_out")):
+                found.warn(f"This study lacks {left_out:,} of its runs, so it judges none of the paper's claims.")
+            return found
         return self._add_measures(EXPERIMENTS[self.record["name"]].analyse(self))
 
     def _add_details(self, page: Page) -> None:
@@ -63,19 +74,31 @@ class StudyResult(grid.StudyResult):
     def _stem(self) -> str:
         return self.record["name"] or "study"
 
-    def part(self, name: str) -> "StudyResult":
+    def holds(self, name: str) -> bool:
+        "Whether this has every configuration of the papers' study `name`, with at least one seed."
+        check_choice("study", name, EXPERIMENTS)
+        return self.record["name"] in EXPERIMENTS and not _shared_runs(self, name).empty
+
+    def part(
+        self,
+        name: str,
+        up_to: int | None = None,  # Encodings of this many dimensions stand in for any larger ones that it asks for
+    ) -> "StudyResult":
         "The papers' study `name`, made of those of this one's runs that it shares."
         check_choice("study", name, EXPERIMENTS)
         if self.record["name"] not in EXPERIMENTS:
             raise InputError(f"{self.folder} holds a grid of your own, and no study of the papers'.")
         wanted = EXPERIMENTS[name]
-        if wanted.gather is not Experiment.gather and self.record["name"] not in (name, wanted.whole):
+        settings, varied = _shared_runs(self, name, up_to), setting_names(self.results)
+        if settings.empty:
+            raise InputError(f"{self.folder} does not hold the runs of {name}.")
+        has_tables = self.gathered and self.record["name"] in (name, wanted.whole)
+        if wanted.gather is not Experiment.gather and not has_tables:
             makers = f"it and {wanted.whole} make" if wanted.whole else "it makes"
-            raise InputError(f"{name} needs tables that only {makers}, and {self.folder} holds another study.")
-        settings, varied = _shared_runs(self, name), setting_names(self.results)
+            raise InputError(f"{name} needs tables that only {makers}, and {self.folder} lacks them.")
         results, history = (table.drop(columns=varied).merge(settings) for table in (self.results, self.history))
         runs = {key: self.record["runs"][key] for key in settings["run"]}
-        record = self.record | {"name": name, "title": wanted.title, "runs": runs, "is_part": True}
+        record = self.record | {"name": name, "title": wanted.title, "runs": runs, "is_part": True, "left_out": 0}
         return replace(self, results=results, history=history, record=record)
 
     def save(self) -> None:

@@ -95,10 +95,8 @@ def table1(result: Any) -> Findings:
 # %% ../../nbs/source/papers/05_reweighting.ipynb #19290f40
 def figure2(result: Any) -> Findings:
     "Accuracy and agreement for each λ; 0 is the baseline."
-    runs, figures = (
-        result.runs.assign(λ=result.runs["poe-reweight.power"].fillna(0)),
-        ["test", "bias_agreement", "hard split"],
-    )
+    runs = result.runs.assign(λ=result.runs["poe-reweight.power"].fillna(0)).sort_values("λ", kind="stable")
+    figures = ["test", "bias_agreement", "hard split"]
     with themed(9, 2.9, ncols=3) as (figure, grid):
         for axes, name in zip(grid, figures, strict=True):
             draw_means(axes, runs, "λ", name)

@@ -61,9 +61,7 @@ def recipe(result: Any) -> Findings:
     figures = ["test", *(name for name in ("snli_hard", "transfer mean") if name in runs), *_ALL_PROBES]
     found = Findings().means("means", runs, by, figures, caption)
     curves = result.history[["run", "epoch", "dev_accuracy"]].join(runs[["adversaries", "updates"]], on="run")
-    curves = curves.assign(dev_accuracy=100 * curves["dev_accuracy"]).fillna(
-        {"updates": runs["updates"].dropna().min()}
-    )
+    curves = curves.assign(dev_accuracy=100 * curves["dev_accuracy"]).fillna({"updates": "no adversary"})
     with themed(7, 3.2) as (figure, axes):
         style = {"hue": "adversaries", "style": "updates" if "updates" in by else None, "palette": "colorblind"}
         sns.lineplot(curves, x="epoch", y="dev_accuracy", marker="o", markersize=4, ax=axes, **style)

@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['run_study']
 
-# %% ../../nbs/source/papers/08_studies.ipynb #7a6de36f
+# %% ../../nbs/source/papers/08_studies.ipynb #d74e070a
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -67,7 +67,7 @@ def _as_text(options: Mapping[str, Any]) -> dict[str, Any]:
     plain = str | int | float | list | None
     return {name: each if isinstance(each, plain) else type(each).__name__ for name, each in options.items()}
 
-# %% ../../nbs/source/papers/08_studies.ipynb #091df17a
+# %% ../../nbs/source/papers/08_studies.ipynb #41cde6ab
 def run_study(
     study: Any,  # The name of one of the papers' studies, a TOML file, or a dictionary with the same keys
     out: str | Path | None = None,  # The study's folder; by default, one named for it in the `runs` setting
@@ -76,6 +76,7 @@ def run_study(
     data: Any = None,  # In place of the study's own
     read_options: Mapping[str, Any] | None = None,  # For `read_pairs`, on top of the study's own
     seeds: int | Sequence[int] | None = None,  # In place of the study's own
+    only: Callable[[Point], bool] | None = None,  # Picks the runs to do, by their `method`, `seed` or `settings`
     options: Mapping[str, Any] | None = None,  # Set in every run, such as `{"epochs": 1}`
     suites: bool = False,  # Also run the behavioural suites on each model
     measures: str | Sequence[str] = (),  # More of `MEASURES` to take of each model
@@ -101,7 +102,9 @@ def run_study(
         measures=grid.measures + more.measures,
         max_cost=grid.max_cost if max_cost is None else max_cost,
     )
-    points, place = expand(grid), choose_place(device, workers, scheduler)
+    every, place = expand(grid), choose_place(device, workers, scheduler)
+    if not (points := list(filter(only, every))):
+        raise InputError(f"The function given as only picks none of the study's {len(every):,} runs.")
     path = Path(out or runs / f"study-{_default_name(grid, named, points)}").expanduser().absolute()
     folder = StudyFolder(path, store or runs / "store")
     folder.check(None if overwrite else named)
@@ -109,14 +112,17 @@ def run_study(
     changed = substitutes(named["name"], points, pairs) if named["scale"] == "paper" else []
     if changed and not allow_substitutes:
         raise InputError(f"{changed[0]} To run the paper's grid all the same, pass --allow-substitutes.")
-    studying = Studying(pairs, points, folder, named | {"substitutes": changed}, keep_weights, overwrite)
+    record = named | {"substitutes": changed, "left_out": len(every) - len(points)}
+    studying = Studying(pairs, points, folder, record, keep_weights, overwrite)
     if dry_run:
         return studying.dry_run(pick_device(None if scheduler else device))
 
     def make_result(*parts: Any, **more: Any) -> StudyResult:
         result = StudyResult(*parts, **more)
-        if named["name"] and not result.record["failures"]:
-            result.gathered = EXPERIMENTS[named["name"]].gather(result, pairs)
+        experiment = EXPERIMENTS.get(named["name"])
+        # Only a study of studies gathers from some of its runs: for those of its parts that it does hold.
+        if experiment and not result.record["failures"] and not (record["left_out"] and experiment.whole):
+            result.gathered = experiment.gather(result, pairs)
         return result
 
     studying(place, make_result)

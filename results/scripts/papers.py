@@ -1,17 +1,18 @@
-"""The papers' studies at the full-size scale, into results/studies/.
+"""The papers' studies at the full-size scale, into results/full_size/.
 
-    python results/scripts/papers.py [--workers N] [--dim DIM] [--updates ORDER] [STUDY ...]
+    python results/scripts/papers.py [STUDY ...] [--dim DIM ...] [--adversaries COUNT ...] [--seed SEED ...]
 
-The studies share their runs, and carry on if interrupted. Each finished run is set aside in results/pending/, until the
-largest study that has it is whole, so that the work can also carry on from another clone. With --dim or --updates,
-only the runs of that size or that order of updates are made, and go into results/studies/STUDY-DIM or STUDY-ORDER.
+The flags pick which of a study's runs to train. Each finished run is set aside in results/pending/, so that the work
+carries on after an interruption, or from another clone. The largest study that has those runs is then published, with
+every run of it that is finished so far. Once it is whole, its runs leave results/pending/.
 """
 
 import argparse
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from threading import Event, Thread
 from typing import Any
@@ -20,17 +21,18 @@ import numpy as np
 import pandas as pd
 from safetensors.numpy import load_file, save_file
 
-from debias_nli import run_study
+from debias_nli import load_study, run_study
 from debias_nli.data.splits import load_data, load_split
 from debias_nli.experiments.engine.store import write_label
-from debias_nli.experiments.trials.grid import Study, expand
+from debias_nli.experiments.trials.describing import StudyData
+from debias_nli.experiments.trials.grid import Point, expand
 from debias_nli.files import atomic, read_json
 from debias_nli.papers.catalogue import EXPERIMENTS
-from debias_nli.papers.result import StudyResult
 from debias_nli.settings import setting
 
 RESULTS, SCALE = Path(__file__).parents[1], "full-size"
 STUDIES = ["stacey-transfer", "stacey-relearning", "stacey-recipe", "poe-all", "poe-variants"]
+SNLI_TRAIN_ROWS = 549_367
 STORED_AS = {".json": "run.json", ".safetensors": "predictions.safetensors"}
 
 
@@ -63,8 +65,8 @@ def set_aside(study: Path, pending: Path) -> None:
         if not (kept := pending / f"{record.parent.name}.json").exists():
             if predictions := predictions_to_keep(record.parent):
                 save_file(predictions, kept.with_suffix(".safetensors"))
-            with atomic(kept) as partial:
-                shutil.copy(record, partial)
+            with atomic(kept) as draft:
+                shutil.copy(record, draft)
 
 
 @contextmanager
@@ -85,58 +87,72 @@ def setting_aside(study: Path, pending: Path) -> Iterator[None]:
         set_aside(study, pending)
 
 
-def narrowed(name: str, only: dict[str, Any]) -> Study:
-    study = EXPERIMENTS[name].study(SCALE)
-    having = (block for block in study.grid if all(only[key] in np.atleast_1d(block.get(key, [])) for key in only))
-    title = ", ".join([study.title, *(f"{key} {value}" for key, value in only.items())])
-    return replace(study, grid=[block | only for block in having], title=title)
+def is_picked(point: Point, flags: Mapping[str, list[Any]]) -> bool:
+    "Whether the run has one of each flag's values. A baseline has no adversary, and goes with any order of updates."
+    own = {name.removeprefix("adversarial."): value for name, value in point.settings.items()} | {"seed": point.seed}
+    if "adversaries" in own:
+        own["adversaries"] = own["adversaries"] or 0
+    if "updates" in own and own["adversaries"]:
+        own["updates"] = own["updates"] or "together"  # Unnamed in the blocks that do not vary it
+    return all(name in own and own[name] in (*values, None) for name, values in flags.items())
 
 
 def snli_with_extra() -> dict[str, pd.DataFrame]:
     "SNLI, with the further training pairs of a folder `snli_extra` beside it, if its train split is only a sample."
     snli, extra = load_data("snli"), Path(setting("data"), "snli_extra")
-    if extra.is_dir():
+    if extra.is_dir() and len(snli["train"]) < SNLI_TRAIN_ROWS:
         snli["train"] = pd.concat([snli["train"], load_split(extra, "train")], ignore_index=True)
         snli["train"].attrs["corpus"] = "snli"
     return snli
 
 
-def drop_what_it_holds(result: StudyResult) -> None:
-    "Remove the published parts of a whole study, and its runs if no larger study is waiting for them."
-    name, studies = result.record["name"], RESULTS / "studies"
-    parts = [part for part, each in EXPERIMENTS.items() if each.whole == name != part]
-    narrower = [folder for each in (name, *parts) for folder in studies.glob(f"{each}-*")]
-    for folder in [*narrower, *(studies / part for part in parts)]:
-        shutil.rmtree(folder, ignore_errors=True)
-    if EXPERIMENTS[name].whole in (None, name):
-        for file in [file for run in result.record["runs"] for file in files_of(run, RESULTS / "pending")]:
+def data_of(name: str) -> Any:
+    return snli_with_extra() if name == "stacey-recipe" else None
+
+
+def train(name: str, flags: Mapping[str, list[Any]], workers: int | None = None) -> bool:
+    "Do the runs of `name` that the flags pick, and say whether none failed."
+    runs, pending, only = Path(setting("runs")), RESULTS / "pending", partial(is_picked, flags=flags)
+    if not any(map(only, expand(EXPERIMENTS[name].study(SCALE)))):
+        return True
+    restore(pending, runs / "store")
+    with setting_aside(runs / name, pending):
+        return run_study(name, runs / name, scale=SCALE, data=data_of(name), only=only, workers=workers).failures.empty
+
+
+def publish(whole: str) -> None:
+    "Write the tables of every finished run of `whole`, which trains nothing."
+    runs, pending, published = Path(setting("runs")), RESULTS / "pending", RESULTS / "full_size" / whole
+    study, data = EXPERIMENTS[whole].study(SCALE), data_of(whole)
+    pairs, points = StudyData(study if data is None else replace(study, data=data)), expand(study)
+    finished = {str(point) for point in points if files_of(pairs.trial(point).key, pending)}
+    if not finished or (published.exists() and len(finished) < len(load_study(published).runs)):
+        return  # The runs of a study that is whole are no longer pending
+    restore(pending, runs / "store")
+    result = run_study(whole, runs / f"{whole}-so-far", scale=SCALE, data=data, only=lambda run: str(run) in finished)
+    shutil.rmtree(published, ignore_errors=True)
+    shutil.copytree(result.folder, published, ignore=shutil.ignore_patterns("runs", "report.html", ".lock"))
+    if not result.record["left_out"]:
+        for file in [file for run in result.record["runs"] for file in files_of(run, pending)]:
             file.unlink()
 
 
-def publish(name: str, only: dict[str, Any], workers: int | None = None) -> bool:
-    runs, pending = Path(setting("runs")), RESULTS / "pending"
-    title = "-".join([name, *map(str, only.values())])
-    study, scale = (narrowed(name, only), None) if only else (name, SCALE)
-    data = snli_with_extra() if name == "stacey-recipe" else None
-    restore(pending, runs / "store")
-    with setting_aside(runs / title, pending):
-        result = run_study(study, runs / title, scale=scale, data=data, workers=workers)
-    if result.failures.empty:
-        shutil.rmtree(published := RESULTS / "studies" / title, ignore_errors=True)
-        shutil.copytree(result.folder, published, ignore=shutil.ignore_patterns("runs", "report.html", ".lock"))
-        if not only:
-            drop_what_it_holds(result)
-    return result.failures.empty
+def main(words: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("studies", nargs="*", default=STUDIES, metavar="STUDY")
+    for flag in ("--dim", "--adversaries", "--seed"):
+        parser.add_argument(flag, type=int, nargs="+")
+    parser.add_argument("--updates", nargs=1, choices=["together", "heads-first"])
+    parser.add_argument("--workers", type=int)
+    parser.add_argument("--no-training", action="store_true", help="only publish the runs that are finished")
+    given = vars(parser.parse_args(words))
+    names, workers, no_training = map(given.pop, ("studies", "workers", "no_training"))
+    flags = {name: values for name, values in given.items() if values}
+    done = [train(name, flags, workers) for name in names if not no_training]
+    for whole in dict.fromkeys(EXPERIMENTS[name].whole or name for name in names):
+        publish(whole)
+    return int(not all(done))
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("studies", nargs="*", default=STUDIES)
-    parser.add_argument("--workers", type=int)
-    parser.add_argument("--dim", type=int)
-    parser.add_argument("--updates", choices=["together", "heads-first"])
-    arguments = parser.parse_args()
-    given = {"dim": arguments.dim, "adversarial.updates": arguments.updates}
-    only = {key: value for key, value in given.items() if value}
-    done = [publish(name, only, arguments.workers) for name in arguments.studies if narrowed(name, only).grid]
-    raise SystemExit(not all(done))
+    raise SystemExit(main())
