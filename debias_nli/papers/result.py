@@ -11,17 +11,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from ..experiments.findings.blocks import Findings
 from ..experiments.findings.comparisons import setting_names
 from ..experiments.study import result as grid
-from ..experiments.trials.grid import Study, expand
+from ..experiments.trials.grid import expand
 from ..messages import InputError, check_choice
 from ..methods.registry import method_options
 from .catalogue import EXPERIMENTS, Experiment
 from .claims import FAILS, HOLDS, UNTOLD
+from .stacey_grids import by_size
 from ..reporting.pages import Page
 from ..reporting.words import command, counted, listed
 
@@ -31,17 +31,10 @@ def _identity(varied: dict[str, Any], parts: dict[str, Any], seed: int, options:
     return repr([*parts, *map((varied | options | own).get, varied)]), seed
 
 
-def _capped(study: Study, most: int | None) -> Study:
-    def sizes(block: dict[str, Any]) -> dict[str, list[int]]:
-        return {"dim": np.unique(np.minimum(block["dim"], most)).tolist()} if most and "dim" in block else {}
-
-    return replace(study, grid=[block | sizes(block) for block in study.grid])
-
-
 def _shared_runs(result: Any, name: str, up_to: int | None = None) -> pd.DataFrame:
     "The settings and key of each run of `name` that `result` holds; none, unless one seed has every configuration."
     study, whole = (EXPERIMENTS[each].study(result.record["scale"]) for each in (name, result.record["name"]))
-    points = expand(_capped(study, up_to))
+    points = expand(by_size(study, result.record["scale"], up_to))
     names = sorted({*setting_names(result.results), *(setting for each in points for setting in each.settings)})
     defaults = {option: found.default for option, found in method_options().items()}  # An older record lacks some
     varied = {setting: defaults.get(setting) for setting in names}

@@ -4,12 +4,14 @@
 
 # %% auto #0
 __all__ = ['Blocks', 'StaceyScale', 'stacey_scale', 'table1', 'figure1', 'figure2', 'table2', 'table3', 'hard', 'table4',
-           'weighting', 'order', 'every_run', 'stacey_study', 'relearning_study', 'released_study']
+           'weighting', 'order', 'every_run', 'by_size', 'stacey_study', 'relearning_study', 'released_study']
 
 # %% ../../nbs/source/papers/02_stacey_grids.ipynb #e5b55655
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
+
+import numpy as np
 
 from ..data.labels import THREE_WAY
 from ..data.synthetic import demo_corpus
@@ -136,16 +138,26 @@ def every_run(size: StaceyScale) -> Blocks:
     return [block for blocks in experiments for block in blocks(size)]
 
 
+def by_size(study: Study, scale: str, up_to: int | None = None) -> Study:
+    "`study` with no encoding of over `up_to` dimensions and, at `full-size`, each size at its own rate."
+    rate, grid = study.options.get("learning_rate") if scale == "full-size" else None, []
+    for block in study.grid:
+        for dim in np.unique(np.clip(block.get("dim", []), 0, up_to)).tolist():
+            grid.append(block | {"dim": dim} | ({"learning_rate": rate * 256 / dim} if rate else {}))
+    return replace(study, grid=grid or study.grid)
+
+
 def stacey_study(blocks: Any, scale: str) -> Study:
     "The study that one of the functions above describes."
     size = stacey_scale(scale)
-    return Study(grid=blocks(size), **size.keys)
+    return by_size(Study(grid=blocks(size), **size.keys), scale)
 
 # %% ../../nbs/source/papers/02_stacey_grids.ipynb #e0d468c2
 def relearning_study(scale: str) -> Study:
     "One seed of each size, with no adversary, one and the most, under every probe."
     size = stacey_scale(scale)
-    return Study(grid=_blocks(size, size.dims, (0, 1, size.counts[-1]), 1), measures="relearning", **size.keys)
+    grid = _blocks(size, size.dims, (0, 1, size.counts[-1]), 1)
+    return by_size(Study(grid=grid, measures="relearning", **size.keys), scale)
 
 
 def released_study(scale: str) -> Study:
