@@ -92,6 +92,12 @@ def test_a_missing_run_does_not_pass_for_an_effect_of_size():
     assert float(by_size.ours.split()[0]) == 0 and by_size.verdict == FAILS
 
 
+def test_table2_still_counts_the_claims_about_sizes_that_were_not_run():
+    found = planted("stacey-table2", lambda *_: {}, only=lambda run: run.settings["dim"] <= 512)
+    assert verdicts(found) == [FAILS] * 2 + [UNTOLD] * 4
+    assert [(claim.paper, claim.ours) for claim in found.claims[2:4]] == [("-6.3", "not run"), ("-2.9", "not run")]
+
+
 def test_an_advantage_that_only_the_weak_probe_sees():
     found = planted("stacey-table2", lambda _, run: on_test(probe_max20=0.6 - 0.01 * run["adversaries"]))
     assert verdicts(found) == [HOLDS] * 3 + [FAILS] * 3 and not found.warnings

@@ -43,15 +43,14 @@ class PaperStudies:
     folder: str | Path  # Holds a folder for each study, or for the one that has its runs
     retrain: bool = False  # Run each study in place of reading it, at the `scale` setting and into the `runs` setting
     shown: dict[str, StudyResult] = field(default_factory=dict)
-    up_to: int | None = None  # The most dimensions that the folder has, if it lacks the larger encodings
 
-    def load(self, name: str) -> StudyResult:
-        "The study `name`."
+    def load(self, name: str, up_to: int | None = None) -> StudyResult:
+        "The study `name`; with `up_to`, as far as that many dimensions of it, if it is drawn from a larger study."
         if self.retrain:
             return cast(StudyResult, run_study(name, Path(setting("runs"), f"{name}-{setting('scale')}")))
         larger = EXPERIMENTS[name].whole if name in EXPERIMENTS else None
         own, whole = Path(self.folder, name), Path(self.folder, larger or name)
-        return load_study(whole).part(name, self.up_to) if whole.exists() and not own.exists() else load_study(own)
+        return load_study(whole).part(name, up_to) if whole.exists() and not own.exists() else load_study(own)
 
     def scale(self, name: str) -> Markdown:
         "The size of the study `name`, and the hardware that it ran on."
@@ -60,9 +59,9 @@ class PaperStudies:
         runs = f"{len(result.runs):,} runs at the `{result.record['scale']}` scale"
         return Markdown(f"`{name}` has {runs}. Hardware: {'; '.join(sorted(machines))}.")
 
-    def show(self, name: str) -> None:
+    def show(self, name: str, up_to: int | None = None) -> None:
         "Display the study's tables and figures, and then its claims."
-        self.shown[name] = self.load(name)
+        self.shown[name] = self.load(name, up_to)
         show_findings(self.shown[name].findings)
 
     def verdicts(self) -> pd.DataFrame:

@@ -17,7 +17,7 @@ from ..experiments.findings.blocks import Claim, Findings
 from ..experiments.findings.comparisons import draw_means, mean_rates, means_table, setting_text
 from ..experiments.findings.summary import PROBES, figure_of
 from ..measure.statistics import bonferroni, bootstrap_test, mann_whitney, seeds_warning
-from .claims import costs_little, moves, pick, verdict
+from .claims import UNTOLD, costs_little, moves, pick, verdict
 from ..reporting.figures import reference_line, themed
 from ..reporting.words import p_text
 
@@ -240,11 +240,19 @@ def table2(result: Any) -> Findings:
     "One adversary against five, over seeds."
     found, table = _tests_and_boxes(result, "dim")
     published = {512: -4.0, 1024: -6.3, 2048: -2.9}
+    claim = "Five adversaries leave significantly less than one, at {} dimensions, by {}".format
     for row in table[table["dim"] != 256].itertuples():
-        claim = f"Five adversaries leave significantly less than one, at {row.dim} dimensions, by {row.probe}"
         size: Any = {} if row.dim in published else {"note": "at 2,048", "refutable": False}
-        found.claim(moves(claim, row.differences, published.get(row.dim, -2.9), significant=row.significant, **size))
-    return found
+        paper = published.get(row.dim, -2.9)
+        found.claim(moves(claim(row.dim, row.probe), row.differences, paper, significant=row.significant, **size))
+    not_run = [dim for dim in published if dim > table["dim"].max() >= 256]
+    return found.claim(
+        *(
+            Claim(claim(dim, probe), f"{published[dim]:+g}", "not run", UNTOLD)
+            for probe in PROBES[:2]
+            for dim in not_run
+        )
+    )
 
 # %% ../../nbs/source/papers/03_stacey_bias.ipynb #20a4c2be
 def weighting(result: Any) -> Findings:
