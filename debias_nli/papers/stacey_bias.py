@@ -230,7 +230,8 @@ def _tests_and_boxes(result: Any, by: str) -> tuple[Findings, pd.DataFrame]:
             axes.set(title=probe, ylabel="accuracy (%)")
     rates = table[[by, "probe", "mean", "reference_mean", *TESTS]]
     shown = table.loc[:, : TESTS[-1]].assign(**{name: table[name].map(p_text) for name in TESTS})
-    caption = f"Mean (median) in percent. The p-values have Bonferroni's correction for {runs[by].nunique()} tests."
+    caption, count = "Mean (median) in percent.", runs[by].nunique()
+    caption += f" The p-values have Bonferroni's correction for {count} tests." * (count > 1)
     found = Findings().table("tests", shown, caption, rates).figure(figure, f"Over seeds. {_controls(result)}")
     found.warn(seeds_warning(runs["seed"].nunique(), runs[by].nunique(), "less"))
     return found, table.assign(significant=(table[TESTS] < 0.05).all(axis=1))
