@@ -125,7 +125,7 @@ def publish(whole: str) -> None:
     runs, pending, published = Path(setting("runs")), RESULTS / "pending", RESULTS / "full_size" / whole
     study, data = EXPERIMENTS[whole].study(SCALE), data_of(whole)
     pairs, points = StudyData(study if data is None else replace(study, data=data)), expand(study)
-    finished = {str(point) for point in points if files_of(pairs.trial(point).key, pending)}
+    finished = {str(point) for point in points if (pending / f"{pairs.trial(point).key}.json").exists()}
     if not finished or (published.exists() and len(finished) < len(load_study(published).runs)):
         return  # The runs of a study that is whole are no longer pending
     restore(pending, runs / "store")
