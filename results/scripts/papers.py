@@ -27,12 +27,11 @@ from debias_nli.experiments.engine.store import write_label
 from debias_nli.experiments.trials.describing import StudyData
 from debias_nli.experiments.trials.grid import Point, expand
 from debias_nli.files import atomic, read_json
-from debias_nli.papers.catalogue import EXPERIMENTS
+from debias_nli.papers.catalogue import EXPERIMENTS, SNLI_ROWS
 from debias_nli.settings import setting
 
 RESULTS, SCALE = Path(__file__).parents[1], "full-size"
 STUDIES = ["stacey-transfer", "stacey-relearning", "stacey-recipe", "poe-all", "poe-variants"]
-SNLI_TRAIN_ROWS = 549_367
 STORED_AS = {".json": "run.json", ".safetensors": "predictions.safetensors"}
 
 
@@ -100,7 +99,7 @@ def is_picked(point: Point, flags: Mapping[str, list[Any]]) -> bool:
 def snli_with_extra() -> dict[str, pd.DataFrame]:
     "SNLI, with the further training pairs of a folder `snli_extra` beside it, if its train split is only a sample."
     snli, extra = load_data("snli"), Path(setting("data"), "snli_extra")
-    if extra.is_dir() and len(snli["train"]) < SNLI_TRAIN_ROWS:
+    if extra.is_dir() and len(snli["train"]) < SNLI_ROWS["train"]:
         snli["train"] = pd.concat([snli["train"], load_split(extra, "train")], ignore_index=True)
         snli["train"].attrs["corpus"] = "snli"
     return snli
