@@ -421,6 +421,13 @@ def test_workers_give_a_run_the_same_figures_with_a_users_method():
     pd.testing.assert_frame_equal(figures(here.results), figures(there.results))
 
 
+@pytest.mark.parametrize(("allowed", "count", "threads"), [(1, 1, 1), (3, 2, 3), (8, 2, 4)])
+def test_a_worker_takes_no_more_threads_than_its_parent_may(monkeypatch, allowed, count, threads):
+    monkeypatch.setattr("loky.cpu_count", lambda: 8)
+    monkeypatch.setattr("torch.get_num_threads", lambda: allowed)
+    assert Workers(torch.device("cpu"), count).shares == [("cpu", threads)] * count
+
+
 def test_a_worker_that_has_grown_is_kept():
     def grow(megabytes, device):
         sys.modules[f"ballast{megabytes}"] = b"x" * (megabytes << 20)

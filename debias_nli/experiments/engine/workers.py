@@ -53,7 +53,8 @@ class Workers(Here):
     "Does jobs on `count` local processes."
 
     def __init__(self, device: torch.device, count: int) -> None:
-        self.room, self.shares = count, share_out(count, device, loky.cpu_count(), torch.cuda.device_count())
+        cores = min(loky.cpu_count(), count * torch.get_num_threads())
+        self.room, self.shares = count, share_out(count, device, cores, torch.cuda.device_count())
         self.pools: dict[int, Any] = {}
         self.busy: dict[Any, int] = {}
 
