@@ -12,6 +12,7 @@ from debias_nli.experiments.trials.grid import expand
 from debias_nli.messages import InputError
 from debias_nli.papers.catalogue import EXPERIMENTS
 from debias_nli.papers.claims import FAILS, HOLDS, UNTOLD
+from debias_nli.papers.pages import PaperStudies
 from debias_nli.papers.result import StudyResult
 
 PROBES = ["probe_max20", "probe_linear", "probe_mlp"]
@@ -166,15 +167,16 @@ def test_some_runs_of_a_study_judge_nothing_but_give_the_tables_that_they_fill(t
     def small(run):
         return run.settings["dim"] == 4 and run.seed == 0
 
-    some = run_study("stacey-table1", tmp_path / "study", scale="smoke", only=small, store=tmp_path / "store")
+    some = run_study("stacey-table1", tmp_path / "stacey-table1", scale="smoke", only=small, store=tmp_path / "store")
     assert not some.findings.claims and "lacks 3 of its runs" in some.findings.warnings[-1]
     assert not some.holds("stacey-table1")
     with pytest.raises(InputError, match="does not hold the runs of stacey-hard"):
         some.part("stacey-hard")
     hard = some.part("stacey-hard", up_to=4)
     assert set(hard.runs.index) == set(some.runs.index) and len(hard.findings.claims) == 1
+    assert len(PaperStudies(tmp_path).load("stacey-table1", up_to=4).findings.claims) == 4
 
-    whole = run_study("stacey-table1", tmp_path / "study", scale="smoke", store=tmp_path / "store")
+    whole = run_study("stacey-table1", some.folder, scale="smoke", store=tmp_path / "store")
     assert len(whole.findings.claims) == 4 and whole.runs["test"][some.runs.index].equals(some.runs["test"])
 
 

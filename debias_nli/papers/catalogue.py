@@ -44,9 +44,10 @@ class Experiment:
     gather: Callable[[Any, StudyData], dict[str, pd.DataFrame]] = lambda result, data: {}
     whole: str | None = None  # The larger study that has its runs, and the tables that `gather` makes
 
-    def study(self, scale: str) -> Study:
-        "What to run."
-        return replace(self.grid(scale), title=self.title)
+    def study(self, scale: str, up_to: int | None = None) -> Study:
+        "What to run; with `up_to`, encodings of that many dimensions stand in for any larger ones."
+        study = replace(self.grid(scale), title=self.title)
+        return stacey_grids.by_size(study, scale, up_to) if up_to else study
 
     def analyse(self, result: Any) -> Findings:
         "Its findings. Generated pairs decide none of a paper's claims."

@@ -45,12 +45,14 @@ class PaperStudies:
     shown: dict[str, StudyResult] = field(default_factory=dict)
 
     def load(self, name: str, up_to: int | None = None) -> StudyResult:
-        "The study `name`; with `up_to`, as far as that many dimensions of it, if it is drawn from a larger study."
+        "The study `name`; with `up_to`, as far as that many dimensions of what is published."
         if self.retrain:
             return cast(StudyResult, run_study(name, Path(setting("runs"), f"{name}-{setting('scale')}")))
         larger = EXPERIMENTS[name].whole if name in EXPERIMENTS else None
         own, whole = Path(self.folder, name), Path(self.folder, larger or name)
-        return load_study(whole).part(name, up_to) if whole.exists() and not own.exists() else load_study(own)
+        if whole.exists() and not own.exists():
+            return load_study(whole).part(name, up_to)
+        return load_study(own).part(name, up_to) if up_to else load_study(own)
 
     def scale(self, name: str) -> Markdown:
         "The size of the study `name`, and the hardware that it ran on."

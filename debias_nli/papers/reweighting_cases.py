@@ -37,9 +37,10 @@ Tables = dict[str, pd.DataFrame]
 
 def _each_seed(result: Any, dataset: str, analyse: Callable[[dict[str, np.ndarray]], Any]) -> pd.DataFrame:
     tables = []
-    for seed, runs in result.runs[result.runs.duplicated("seed", keep=False)].groupby("seed"):  # Those with both
-        models = {method: result.predictions(key)[f"{dataset}/model"] for key, method in runs["method"].items()}
-        tables.append(analyse(models).table.assign(seed=seed))
+    for seed, runs in result.runs.groupby("seed"):
+        if set(runs["method"]) == set(result.runs["method"]):  # A study in progress may have half of a pair
+            models = {method: result.predictions(key)[f"{dataset}/model"] for key, method in runs["method"].items()}
+            tables.append(analyse(models).table.assign(seed=seed))
     return pd.concat(tables, ignore_index=True).rename(columns={"model": "method"})
 
 
