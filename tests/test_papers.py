@@ -82,6 +82,17 @@ def test_table1_up_to_512_is_judged_by_the_papers_rows_for_those_sizes():
     assert verdicts(planted("stacey-table1", published, only=lambda run: run.settings["dim"] == 512)) == [UNTOLD] * 4
 
 
+@pytest.mark.parametrize(("sign", "expected"), [(1, HOLDS), (-1, FAILS)])
+def test_sizes_that_train_at_different_rates_judge_no_claim_about_size(sign, expected):
+    def figures(_, run):
+        return on_test(probe_max20=0.5 + sign * (run["dim"] / 2048 - 2) * run["adversaries"] / 100)
+
+    at_own_rates, at_one_rate = (planted("stacey-table1", figures, scale) for scale in ("full-size", "paper"))
+    assert verdicts(at_own_rates) == [expected] * 2 + [UNTOLD] * 2
+    assert "learning_rate" in at_own_rates.warnings[0]
+    assert UNTOLD not in verdicts(at_one_rate) and not at_one_rate.warnings
+
+
 def test_a_missing_run_does_not_pass_for_an_effect_of_size():
     def lacks_the_low_cells(run):
         return run.settings["dim"] < 2048 or run.seed == 0 or run.settings["adversarial.adversaries"] not in (5, 10)

@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['Blocks', 'StaceyScale', 'stacey_scale', 'table1', 'figure1', 'figure2', 'table2', 'table3', 'hard', 'table4',
-           'weighting', 'order', 'every_run', 'by_size', 'stacey_study', 'relearning_study', 'released_study']
+           'weighting', 'order', 'every_run', 'by_size', 'at_one_rate', 'stacey_study', 'relearning_study',
+           'released_study']
 
 # %% ../../nbs/source/papers/02_stacey_grids.ipynb #e5b55655
 from collections.abc import Iterable
@@ -145,6 +146,11 @@ def by_size(study: Study, scale: str, up_to: int | None = None) -> Study:
         for dim in np.unique(np.clip(block.get("dim", []), 0, up_to)).tolist():
             grid.append(block | {"dim": dim} | ({"learning_rate": rate * 256 / dim} if rate else {}))
     return replace(study, grid=grid or study.grid)
+
+
+def at_one_rate(study: Study) -> Study:
+    "`study` without the rates that `by_size` gave it, so that the one in its options serves every size."
+    return replace(study, grid=[{key: block[key] for key in block if key != "learning_rate"} for block in study.grid])
 
 
 def stacey_study(blocks: Any, scale: str) -> Study:

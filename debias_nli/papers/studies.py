@@ -26,15 +26,17 @@ from ..experiments.trials.request import digest
 from ..messages import InputError, check_choice
 from .catalogue import EXPERIMENTS, SCALES, substitutes
 from .result import StudyResult, load_study
+from .stacey_grids import at_one_rate
 from ..settings import setting
 
 # %% ../../nbs/source/papers/08_studies.ipynb #97b9efbe
-def _resolve(study: Any, scale: str | None) -> tuple[Study, dict[str, Any]]:
+def _resolve(study: Any, scale: str | None, options: Mapping[str, Any]) -> tuple[Study, dict[str, Any]]:
     "The study, and its name and scale if it is one of the papers'."
     if isinstance(study, str) and study in EXPERIMENTS:
         scale = setting("scale", scale)
         check_choice("scale", scale, SCALES)
-        return EXPERIMENTS[study].study(scale), {"name": study, "scale": scale}
+        grid = EXPERIMENTS[study].study(scale)
+        return at_one_rate(grid) if "learning_rate" in options else grid, {"name": study, "scale": scale}
     if isinstance(study, str | os.PathLike):
         if not Path(study).suffix and not Path(study).is_file():
             check_choice("study", str(study), EXPERIMENTS)
@@ -91,7 +93,7 @@ def run_study(
     overwrite: bool = False,  # Train every run again, unless this is carrying on from an interruption
 ) -> StudyResult | StudyPlan:
     "Train and score every run that is not done yet, and write the report. A dry run returns its plan."
-    grid, named = _resolve(study, scale)
+    grid, named = _resolve(study, scale, options or {})
     if named["name"] and max_cost is not None:
         raise InputError("A paper's study sets each strength as the paper does. Use --max-cost on a grid of your own.")
     more, runs = Study(suites=suites, measures=measures), Path(setting("runs"))
