@@ -1,6 +1,7 @@
 """The named studies: their verdicts on planted effects, and each of them end to end at the smoke scale."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 from debias_nli import load_study, run_study
 from debias_nli.experiments.trials.grid import expand
 from debias_nli.messages import InputError
+from debias_nli.papers import stacey_grids
 from debias_nli.papers.catalogue import EXPERIMENTS
 from debias_nli.papers.claims import FAILS, HOLDS, UNTOLD
 from debias_nli.papers.pages import PaperStudies
@@ -91,6 +93,23 @@ def test_sizes_that_train_at_different_rates_judge_no_claim_about_size(sign, exp
     assert verdicts(at_own_rates) == [expected] * 2 + [UNTOLD] * 2
     assert "learning_rate" in at_own_rates.warnings[0]
     assert UNTOLD not in verdicts(at_one_rate) and not at_one_rate.warnings
+
+
+@pytest.mark.parametrize("rate", [None, 1e-3, 7e-4])
+def test_a_part_has_every_size_whether_or_not_they_share_a_rate(rate):
+    study = EXPERIMENTS["stacey-table1"].study("full-size")
+    if rate:
+        study = replace(stacey_grids.at_one_rate(study), options=study.options | {"learning_rate": rate})
+    points = {str(number): point for number, point in enumerate(expand(study))}
+    figure = {"dataset": "snli", "split": "test", "metric": "accuracy", "value": 0.6}
+    rows = [
+        {"method": run.method, "seed": run.seed} | figure | run.settings | {"run": key} for key, run in points.items()
+    ]
+    runs = {key: {"parts": run.parts, "seed": run.seed, "options": run.config.as_dict()} for key, run in points.items()}
+    record = {"name": "stacey-table1", "scale": "full-size", "runs": runs}
+    part = StudyResult(pd.DataFrame(rows), pd.DataFrame(rows), record, Path()).part("stacey-table2")
+    assert part.runs.groupby("dim").size().to_dict() == dict.fromkeys([256, 512, 1024, 2048], 2 * 3)
+    assert ("learning_rate" in part.runs) == (rate is None)
 
 
 def test_a_missing_run_does_not_pass_for_an_effect_of_size():

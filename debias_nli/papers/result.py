@@ -21,6 +21,7 @@ from ..messages import InputError, check_choice
 from ..methods.registry import method_options
 from .catalogue import EXPERIMENTS, Experiment
 from .claims import FAILS, HOLDS, UNTOLD
+from .stacey_grids import at_one_rate
 from ..reporting.pages import Page
 from ..reporting.words import command, counted, listed
 
@@ -33,7 +34,7 @@ def _identity(varied: dict[str, Any], parts: dict[str, Any], seed: int, options:
 def _shared_runs(result: Any, name: str, up_to: int | None = None) -> pd.DataFrame:
     "The settings and key of each run of `name` that `result` holds; none, unless one seed has every configuration."
     study, whole = (EXPERIMENTS[each].study(result.record["scale"], up_to) for each in (name, result.record["name"]))
-    points = expand(study)
+    points = expand(study if "learning_rate" in setting_names(result.results) else at_one_rate(study))
     names = sorted({*setting_names(result.results), *(setting for each in points for setting in each.settings)})
     defaults = {option: found.default for option, found in method_options().items()}  # An older record lacks some
     varied = {setting: defaults.get(setting) for setting in names}
