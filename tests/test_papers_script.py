@@ -85,3 +85,9 @@ def test_an_order_of_updates_is_picked_even_where_the_grid_leaves_it_unnamed(scr
         for order in ("together", "heads-first")
     }
     assert [[each.seed for each in own] for own in picked.values()] == [[0, 1, 2, 3, 4]] * 2
+
+
+def test_methods_are_picked_by_name(script):
+    points = expand(EXPERIMENTS["poe-methods"].study("full-size"))
+    picked = [each for each in points if script.is_picked(each, {"method": ["baseline", "rewrites"], "seed": [1]})]
+    assert [(each.method, each.seed) for each in picked] == [("baseline", 1), ("rewrites", 1)]

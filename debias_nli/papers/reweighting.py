@@ -47,7 +47,7 @@ def reweighting_study(scale: str, sweep: bool = False) -> Study:
         powers = [0.5, 1.5, 3.0]
     elif scale == "full-size":
         options |= small | {"model": "cross-encoder/ms-marco-MiniLM-L6-v2", "train_rows": 100_000}
-        options |= {"batch_size": 256, "epochs": 4}
+        options |= {"accumulate": 4, "epochs": 4}  # The paper's steps of 4 × 64 pairs, which need less memory than 256
         sets = {name: name for name in ("snli_revised_premise", "hans", *OUT_OF_DOMAIN)}
         seeds, powers = 3, [0.5, 1.5, 3.0]
     elif scale == "smoke":

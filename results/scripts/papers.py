@@ -1,6 +1,7 @@
 """The papers' studies at the full-size scale, into results/full_size/.
 
-    python results/scripts/papers.py [STUDY ...] [--dim DIM ...] [--adversaries COUNT ...] [--seed SEED ...]
+    python results/scripts/papers.py [STUDY ...] [--method NAME ...] [--dim DIM ...] [--adversaries COUNT ...]
+        [--seed SEED ...]
 
 The flags pick which of a study's runs to train. Each finished run is set aside in results/pending/, so that the work
 carries on after an interruption, or from another clone. The largest study that has those runs is then published, with
@@ -88,7 +89,8 @@ def setting_aside(study: Path, pending: Path) -> Iterator[None]:
 
 def is_picked(point: Point, flags: Mapping[str, list[Any]]) -> bool:
     "Whether the run has one of each flag's values. A baseline has no adversary, and goes with any order of updates."
-    own = {name.removeprefix("adversarial."): value for name, value in point.settings.items()} | {"seed": point.seed}
+    own = {name.removeprefix("adversarial."): value for name, value in point.settings.items()}
+    own |= {"method": point.method, "seed": point.seed}
     if "adversaries" in own:
         own["adversaries"] = own["adversaries"] or 0
     if "updates" in own and own["adversaries"]:
@@ -141,6 +143,7 @@ def main(words: list[str] | None = None) -> int:
     parser.add_argument("studies", nargs="*", default=STUDIES, metavar="STUDY")
     for flag in ("--dim", "--adversaries", "--seed"):
         parser.add_argument(flag, type=int, nargs="+")
+    parser.add_argument("--method", nargs="+")
     parser.add_argument("--updates", nargs=1, choices=["together", "heads-first"])
     parser.add_argument("--workers", type=int)
     parser.add_argument("--no-training", action="store_true", help="only publish the runs that are finished")
