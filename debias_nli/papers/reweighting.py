@@ -83,7 +83,8 @@ def table1(result: Any) -> Findings:
     caption = (
         f"In percent, ± half of the 95% interval. The expert scores {expert:.1%}, which is a perfect model's agreement."
     )
-    found = Findings().means("means", runs, ["method"], ["test", "bias_agreement", *robustness(runs)], caption)
+    figures = ["test", "bias_agreement", *robustness(runs), *["hans"] * ("hans" in runs)]
+    found = Findings().means("means", runs, ["method"], figures, caption)
     return found.claim(
         moves("Reweighting lowers agreement with the expert", change(runs, "bias_agreement"), -4.85),
         is_about("Agreement falls by as much as reported", change(runs, "bias_agreement"), -4.85),
