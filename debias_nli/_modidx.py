@@ -4353,6 +4353,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                     'debias_nli/papers/reweighting.py'),
                                                'debias_nli.papers.reweighting.table1': ( 'source/papers/reweighting.html#table1',
                                                                                          'debias_nli/papers/reweighting.py'),
+                                               'debias_nli.papers.reweighting.table1_figures': ( 'source/papers/reweighting.html#table1_figures',
+                                                                                                 'debias_nli/papers/reweighting.py'),
                                                'debias_nli.papers.reweighting.timing': ( 'source/papers/reweighting.html#timing',
                                                                                          'debias_nli/papers/reweighting.py')},
             'debias_nli.papers.reweighting_beyond': { 'debias_nli.papers.reweighting_beyond.methods_study': ( 'source/papers/reweighting_beyond.html#methods_study',

@@ -13,8 +13,7 @@ from ..experiments.findings.blocks import Findings
 from ..experiments.findings.comparisons import grid_figure
 from ..experiments.findings.scores import Scores
 from ..experiments.trials.grid import Study
-from .claims import robustness
-from .reweighting import reweighting_study
+from .reweighting import reweighting_study, table1_figures
 
 # %% ../../nbs/source/papers/06b_reweighting_beyond.ipynb #8badc642
 def methods_study(scale: str) -> Study:
@@ -41,7 +40,7 @@ def side_by_side(result: Any) -> Findings:
     "Every configuration's accuracies, agreement and pass rates."
     scores, caption = Scores(result.results), "In percent, ± half of the 95% interval."
     runs = scores.runs.join(scores.suites.pivot_table("pass_rate", "run", "suite", sort=False))
-    figures = ["test", "bias_agreement", *robustness(runs), *["hans"] * ("hans" in runs)]
+    figures = table1_figures(runs)
     found = Findings().means("means", runs, scores.keys, figures, caption)
     found.figure(grid_figure(runs, scores.settings, figures), "Means over seeds, with 95% intervals.")
     return found.means("suites", runs, scores.keys, list(scores.suites["suite"].unique()), f"Pass rates. {caption}")
