@@ -99,6 +99,20 @@ def test_a_grid_over_experts_trains_one_baseline_and_equals_separate_studies(tra
     assert both.history.query("method == 'baseline' and epoch == 2")["dev_bias_agreement"].nunique() == 2
 
 
+def test_a_neural_expert_answers_once_for_all_the_models_of_a_run(capsys):
+    other = demo_corpus(10, 30, seed=1)["test"]
+    neural = {"expert": "hypothesis-model", "expert_folds": 1, "epochs": 3, "batch_size": 16, "learning_rate": 0.03}
+    tiny_run("baseline,poe", **neural)
+    grown = tiny_run("baseline,poe", eval={"other": other}, **neural)
+    assert capsys.readouterr().err.count("Scoring the expert") == 2  # Once more, for the new set
+
+    expert, model = load_predictor("run/expert"), grown.model("poe")
+    found = grown.results.query("method == 'poe' and metric == 'bias_agreement' and split == 'test'")
+    agreement = [(expert(pairs).argmax(1) == model(pairs).argmax(1)).mean() for pairs in (CORPUS["test"], other)]
+    assert found["value"].tolist() == pytest.approx(agreement)
+    assert len(set(expert(other).argmax(1))) > 1  # A constant expert would hide answers in the wrong order
+
+
 def test_a_verdict_gives_each_experts_own_accuracy():
     verdict, test = expert_grid(["hypothesis", "overlap"], ["baseline"]).verdict, CORPUS["test"]
     for view in ("hypothesis", "overlap"):

@@ -7,7 +7,7 @@ __all__ = []
 
 # %% ../../../nbs/source/experiments/trials/05_actions.ipynb #7b8fcf82
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -116,17 +116,21 @@ class Actions:
         found = self._open("checkpoint")(self._pairs)
         _save({"probabilities": to_two_way(found) if self.dls.labels == TWO_WAY else found}, self.bench.out / _ANSWERS)
 
+    def answer_expert(self) -> None:
+        "Save the expert's probabilities for every set."
+        log.info(f"Scoring the expert ({self.config.expert})")
+        expert, _ = open_expert(self.config, self.dls, self.bench.inputs["expert"])
+        _save({"probabilities": expert(self._pairs)}, self.bench.out / _ANSWERS)
+
     @cached_property
     def _pairs(self) -> pd.DataFrame:
         # Sorted, since runs that share these answers may have their sets in another order.
         sets = [*list(corpus_of(self.dls).values())[1:], *self.bench.materials.others.values()]
         return pd.concat(sets)[_SENTENCES].drop_duplicates().sort_values(_SENTENCES)
 
-    def _untouched(self, scored: ScoredSets) -> np.ndarray | None:
-        if "untouched" not in self.bench.inputs:
-            return None
-        rows = pd.MultiIndex.from_frame(self._pairs).get_indexer(pd.MultiIndex.from_frame(scored.distinct))
-        return load_file(self.bench.inputs["untouched"] / _ANSWERS)["probabilities"][rows]
+    def _saved_answers(self, role: str, pairs: pd.DataFrame) -> np.ndarray:
+        rows = pd.MultiIndex.from_frame(self._pairs).get_indexer(pd.MultiIndex.from_frame(pairs[_SENTENCES]))
+        return load_file(self.bench.inputs[role] / _ANSWERS)["probabilities"][rows]
 
     def _add_measures(self, figures: Figures) -> None:
         for role, folder in self.bench.inputs.items():
@@ -139,8 +143,10 @@ class Actions:
         "Save the model's rows of the tables, and its probabilities for every test set."
         point, materials = self.point, self.bench.materials
         expert, on_train = open_expert(self.config, self.dls, self.bench.inputs["expert"])
+        if "expert answers" in self.bench.inputs:
+            expert = partial(self._saved_answers, "expert answers")
         scored = ScoredSets(self.dls, expert, materials.dataset, materials.others)
-        untouched: Any = self._untouched(scored)
+        untouched: Any = self._saved_answers("untouched", scored.distinct) if "untouched" in self.bench.inputs else None
         model = None if point.method == UNTOUCHED else self._open("model")
         figures = scored.figures(model(scored.distinct), untouched) if model else scored.figures(untouched)
         history = model.metadata["history"] if model else []
@@ -174,8 +180,8 @@ def _predictions(scored: ScoredSets) -> dict[str, np.ndarray]:
 
 
 def _save(arrays: dict[str, np.ndarray], file: Path) -> None:
-    with atomic(file) as partial:
-        save_file({name: np.ascontiguousarray(array) for name, array in arrays.items()}, partial)
+    with atomic(file) as draft:
+        save_file({name: np.ascontiguousarray(array) for name, array in arrays.items()}, draft)
 
 
 def act(action: str, trial: Trial, arguments: tuple[Any, ...], bench: Bench) -> None:

@@ -106,6 +106,9 @@ class Jobs:
     def score(self, trial: Trial) -> Job:
         "The job that gives the trial's figures."
         needs, work = {"expert": self.expert(trial)}, sum(trial.rows[1:]) / 3
+        if trains_network(trial.point.config.expert):  # It is as slow to ask as the model
+            key = digest([needs["expert"].name, sorted(_fingerprints(trial)[1:])])
+            needs["expert answers"] = self._job(f"answers/{key}", trial, work, dict(needs), "answer_expert")
         if trial.point.method != UNTOUCHED:
             needs["model"] = self.model(trial)
         if "kept_head" in trial.description["options"]:
