@@ -16,7 +16,7 @@ import pandas as pd
 from ..data.corpora import OUT_OF_DOMAIN
 from ..data.synthetic import demo_corpus
 from ..experiments.findings.blocks import Claim, Findings
-from ..experiments.findings.comparisons import draw_means
+from ..experiments.findings.comparisons import BARS, SPREAD, draw_means
 from ..experiments.findings.summary import figure_of
 from ..experiments.trials.grid import Study
 from ..files import atomic
@@ -86,9 +86,7 @@ def table1_figures(runs: pd.DataFrame) -> list[str]:
 def table1(result: Any) -> Findings:
     "Accuracy and agreement with the expert."
     runs, expert = result.runs, figure_of(result.results, "expert_accuracy").mean()
-    caption = (
-        f"In percent, ± half of the 95% interval. The expert scores {expert:.1%}, which is a perfect model's agreement."
-    )
+    caption = f"Means {SPREAD}. The expert scores {expert:.1%}, which is a perfect model's agreement."
     found = Findings().means("means", runs, ["method"], table1_figures(runs), caption)
     return found.claim(
         moves("Reweighting lowers agreement with the expert", change(runs, "bias_agreement"), -4.85),
@@ -107,9 +105,9 @@ def figure2(result: Any) -> Findings:
         for axes, name in zip(grid, figures, strict=True):
             draw_means(axes, runs, "λ", name)
         reference_line(grid[1], 100 * figure_of(result.results, "expert_accuracy").mean())
-    found = Findings().means("means", runs, ["λ"], figures, "In percent, ± half of the 95% interval.")
+    found = Findings().means("means", runs, ["λ"], figures, f"Means {SPREAD}.")
     furthest = pick(runs, "bias_agreement", λ=runs["λ"].max()) - pick(runs, "bias_agreement", λ=0)
-    found.figure(figure, "Means over seeds, with 95% intervals. The dashed line is a perfect model's agreement.")
+    found.figure(figure, f"{BARS} The dashed line is a perfect model's agreement.")
     return found.claim(moves("Agreement falls as λ rises", furthest, up=False))
 
 
@@ -119,7 +117,7 @@ def figure3(result: Any) -> Findings:
     figures = ["train_accuracy", "dev_accuracy", "dev_bias_agreement"]
     found = (
         Findings()
-        .means("curves", result.history, ["method", "epoch"], figures, "In percent, ± half of the 95% interval.")
+        .means("curves", result.history, ["method", "epoch"], figures, f"Means {SPREAD}.")
         .figure(curves.figure, curves.caption)
     )
     for epoch, rows in result.history.groupby("epoch"):
@@ -150,9 +148,7 @@ def behaviour(result: Any) -> Findings:
         controls = 100 * rates.groupby("suite", sort=False)["best_control"].first()
         axes.plot(range(len(controls)), controls, "_", color="0.2", markersize=28, label="best control")
         axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
-    found = Findings().means(
-        "suites", rates, ["suite", "method"], ["pass_rate"], "In percent, ± half of the 95% interval."
-    )
+    found = Findings().means("suites", rates, ["suite", "method"], ["pass_rate"], f"Means {SPREAD}.")
     for suite in ("negation", "paraphrase", "lexical_overlap"):
         found.claim(moves(f"Reweighting gains on {suite}", change(rates[rates["suite"] == suite], "pass_rate")))
     best = rates[rates["suite"] == "numeric"].groupby("method")["pass_rate"].mean().max()
@@ -164,4 +160,4 @@ def behaviour(result: Any) -> Findings:
             verdict(best < 0.7, True),
         )
     )
-    return found.figure(figure, "Means over seeds, with 95% intervals. A control is a shortcut that reads no meaning.")
+    return found.figure(figure, f"{BARS} A control is a shortcut that reads no meaning.")

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..experiments.findings.blocks import Findings
-from ..experiments.findings.comparisons import grid_figure
+from ..experiments.findings.comparisons import BARS, SPREAD, grid_figure
 from ..experiments.findings.scores import Scores
 from ..experiments.trials.grid import Study
 from .reweighting import reweighting_study, table1_figures
@@ -38,9 +38,9 @@ def whole_study(scale: str) -> Study:
 # %% ../../nbs/source/papers/06b_reweighting_beyond.ipynb #5b8f903e
 def side_by_side(result: Any) -> Findings:
     "Every configuration's accuracies, agreement and pass rates."
-    scores, caption = Scores(result.results), "In percent, ± half of the 95% interval."
+    scores = Scores(result.results)
     runs = scores.runs.join(scores.suites.pivot_table("pass_rate", "run", "suite", sort=False))
     figures = table1_figures(runs)
-    found = Findings().means("means", runs, scores.keys, figures, caption)
-    found.figure(grid_figure(runs, scores.settings, figures), "Means over seeds, with 95% intervals.")
-    return found.means("suites", runs, scores.keys, list(scores.suites["suite"].unique()), f"Pass rates. {caption}")
+    found = Findings().means("means", runs, scores.keys, figures, f"Means {SPREAD}.")
+    found.figure(grid_figure(runs, scores.settings, figures), BARS)
+    return found.means("suites", runs, scores.keys, list(scores.suites["suite"].unique()), f"Pass rates {SPREAD}.")

@@ -14,7 +14,7 @@ import pandas as pd
 import seaborn as sns
 
 from ..experiments.findings.blocks import Claim, Findings
-from ..experiments.findings.comparisons import draw_means, mean_rates, means_table, setting_text
+from ..experiments.findings.comparisons import SPREAD, draw_means, mean_rates, means_table, setting_text
 from ..experiments.findings.summary import PROBES, figure_of
 from ..measure.statistics import bonferroni, bootstrap_test, mann_whitney, seeds_warning
 from .claims import UNTOLD, costs_little, moves, pick, verdict
@@ -71,7 +71,6 @@ def tested(first: pd.Series, second: pd.Series, alternative: str) -> dict[str, f
 
 
 TESTS = ["bootstrap_p", "mann_whitney_p"]
-_SPREAD = "in percent, ± half of the 95% interval"
 
 # %% ../../nbs/source/papers/03_stacey_bias.ipynb #3188f3fe
 PAPER_TABLE1 = pd.DataFrame(
@@ -123,7 +122,7 @@ def table1(result: Any) -> Findings:
     for probe in (*PROBES[:2], "test"):
         cells = means_table(runs, by, [probe])
         table = cells.pivot_table(probe, "dim", "adversaries", aggfunc="first", sort=False).reset_index()
-        caption, rates = f"{probe} {_SPREAD}, by the number of adversaries.", mean_rates(runs, by, [probe])
+        caption, rates = f"{probe} by the number of adversaries, {SPREAD}.", mean_rates(runs, by, [probe])
         found.table(probe, table.rename_axis(columns=None), caption, rates)
     with themed(8.5, 3.2, ncols=2, sharey=True) as (figure, grid):
         for axes, probe in zip(grid, PROBES, strict=False):
@@ -153,7 +152,7 @@ def figure1(result: Any) -> Findings:
     hidden = pick(runs, "probe_max20", adversaries=1) - pick(runs, "spectator", adversaries=1)
     every = adversarial_runs(result, whole=True)  # A collapse is a loss of accuracy
     cost = pick(every, "test", adversaries=most) - pick(every, "test", adversaries=0)
-    found = Findings().means("means", runs, ["adversaries"], figures, f"Accuracy {_SPREAD}.")
+    found = Findings().means("means", runs, ["adversaries"], figures, f"Accuracy {SPREAD}.")
     return found.figure(figure, "The spectator is scored on dev as training ends, and the others on test.").claim(
         moves(
             "With one adversary, a fresh probe finds more than the spectator did",
@@ -270,7 +269,7 @@ def table2(result: Any) -> Findings:
 def weighting(result: Any) -> Findings:
     "One adversary against the most, under both weightings."
     (found, table), runs = _tests_and_boxes(result, "weighting"), adversarial_runs(result)
-    found.means("accuracy", runs, ["weighting", "adversaries"], ["test", "hard split"], f"Accuracy {_SPREAD}.")
+    found.means("accuracy", runs, ["weighting", "adversaries"], ["test", "hard split"], f"Accuracy {SPREAD}.")
     for row in table.itertuples():
         claim = f"The ensemble leaves less than one adversary, with the {row.weighting} weighting, by {row.probe}"
         refutable = is_full(runs)
@@ -283,7 +282,7 @@ def table3(result: Any) -> Findings:
     "Linear and MLP adversaries, against linear and MLP probes."
     runs = adversarial_runs(result)
     runs["head"] = runs["head"].replace({"stacked": "linear"})
-    caption = f"Accuracy {_SPREAD}. head is the kind of adversary."
+    caption = f"Accuracy {SPREAD}. head is the kind of adversary."
     found = Findings().means("means", runs, ["dim", "adversaries", "head"], [*PROBES, "test"], caption)
     published = {"at 512": (22, -6, 11), "at 2,048": (10, -4, 5)}
     with themed(8.5, 3.2, ncols=2, sharey=True) as (figure, grid):

@@ -13,7 +13,7 @@ import seaborn as sns
 from matplotlib.ticker import MaxNLocator
 
 from ..experiments.findings.blocks import Findings
-from ..experiments.findings.comparisons import draw_means
+from ..experiments.findings.comparisons import SPREAD, draw_means
 from ..experiments.findings.summary import PROBES, figure_of
 from .claims import in_points, pick
 from .stacey_bias import adversarial_runs, by_key
@@ -49,7 +49,7 @@ def order(result: Any) -> Findings:
     runs, figures = adversarial_runs(result), ["test", *PROBES]
     changes = {name: pick(runs, name, updates="heads-first") - pick(runs, name, updates="together") for name in figures}
     table = pd.DataFrame({"figure": figures, "change": [in_points(changes[name])[0] for name in figures]})
-    found = Findings().means("means", runs, ["updates"], figures, "Accuracy in percent, ± half of the 95% interval.")
+    found = Findings().means("means", runs, ["updates"], figures, f"Accuracy {SPREAD}.")
     return found.table("changes", table, "heads-first less together, in points, with 95% intervals.")
 
 # %% ../../nbs/source/papers/04b_stacey_released.ipynb #543a1932

@@ -16,7 +16,7 @@ from scipy import stats
 
 from ..data.corpora import OUT_OF_DOMAIN
 from ..experiments.findings.blocks import Claim, Findings
-from ..experiments.findings.comparisons import draw_means, interval, mean_rates, means_table
+from ..experiments.findings.comparisons import BARS, draw_means, interval, mean_rates, means_table
 from ..experiments.findings.summary import PROBES, figure_of
 from ..measure.statistics import seeds_warning
 from .claims import moves, pick, robustness, verdict
@@ -40,7 +40,7 @@ def hard(result: Any) -> Findings:
     caption = f"In percent, with tests of {name} against no adversary, uncorrected as in the paper."
     found = Findings().table("tests", table.join(tests.map(p_text)), caption, rates.join(tests))
     gains = (tests["bootstrap_p"] < 0.05) & (pd.Series([each.mean() for each in scores.values()]) > scores[0].mean())
-    found.figure(figure, "Means over seeds, with 95% intervals.").warn(seeds_warning(len(scores[0]), 1, "greater"))
+    found.figure(figure, BARS).warn(seeds_warning(len(scores[0]), 1, "greater"))
     return found.claim(
         moves(
             f"{most} adversaries gain significantly on {name}",

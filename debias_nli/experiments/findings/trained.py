@@ -16,7 +16,7 @@ import pandas as pd
 from debias_nli.advice import for_caller
 from debias_nli.data.corpora import CORPUS_NAMES
 from debias_nli.experiments.findings.blocks import Findings
-from debias_nli.experiments.findings.comparisons import mean_rates, setting_text
+from debias_nli.experiments.findings.comparisons import SPREAD, mean_rates, setting_text
 from debias_nli.experiments.findings.contrast import TESTS_CAPTION, Contrast, worded_tests
 from debias_nli.experiments.findings.frontier import add_frontier, over_cost_warnings
 from debias_nli.experiments.findings.scores import Scores
@@ -123,7 +123,7 @@ class Trained(Result):
     def _add_suites(self, found: Findings) -> Findings:
         if not len(rates := self._scores.suites):
             return found
-        caption = "The behavioural suites, in percent, ± half of the 95% interval where there are several seeds."
+        caption = f"The behavioural suites, {SPREAD}."
         figures = [name for name in ("pass_rate", "best_control") if name in rates]
         return found.means("suites", rates, ["suite", *self._scores.keys], figures, caption)
 
