@@ -17,7 +17,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 from ..findings.blocks import Findings, unsigned
-from ..findings.comparisons import grid_figure, setting_text
+from ..findings.comparisons import BARS, SPREAD, grid_figure, setting_text
 from ..findings.contrast import seeds_warning_of
 from ..findings.summary import UNTOUCHED, figure_of
 from ..findings.trained import Trained, read_results, set_of
@@ -59,10 +59,9 @@ class StudyResult(Trained):
         return self._findings()
 
     def _findings(self) -> Findings:
-        scores, caption = self._scores, "Means in percent, ± half of the 95% interval."
-        found = Findings().means("means", scores.runs, scores.keys, scores.figures, caption)
-        caption = "Means over seeds, with 95% intervals where there are several."
-        found.figure(grid_figure(scores.runs, scores.settings, scores.main), caption)
+        scores = self._scores
+        found = Findings().means("means", scores.runs, scores.keys, scores.figures, f"Means {SPREAD}.")
+        found.figure(grid_figure(scores.runs, scores.settings, scores.main), BARS)
         if len(scores.against_baseline):
             self._add_tests(found).warn(seeds_warning_of(scores.against_baseline))
         return self._add_measures(self._add_suites(found))
