@@ -1769,6 +1769,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                               'debias_nli/experiments/training/experts.py'),
                                                          'debias_nli.experiments.training.experts._store_members': ( 'source/experiments/training/experts.html#_store_members',
                                                                                                                      'debias_nli/experiments/training/experts.py'),
+                                                         'debias_nli.experiments.training.experts.answers_on_train': ( 'source/experiments/training/experts.html#answers_on_train',
+                                                                                                                       'debias_nli/experiments/training/experts.py'),
                                                          'debias_nli.experiments.training.experts.cannot_be_saved': ( 'source/experiments/training/experts.html#cannot_be_saved',
                                                                                                                       'debias_nli/experiments/training/experts.py'),
                                                          'debias_nli.experiments.training.experts.expert_code': ( 'source/experiments/training/experts.html#expert_code',

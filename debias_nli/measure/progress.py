@@ -15,7 +15,7 @@ from .analysis import NEXT, each_row
 from .statistics import mean_interval
 from ..messages import InputError
 from ..reporting.analysis import Analysis
-from ..reporting.figures import method_colours, reference_line, themed
+from ..reporting.figures import BARS, method_colours, reference_line, themed
 from ..reporting.words import counted
 
 # %% ../../nbs/source/measure/23_progress.ipynb #979644bc
@@ -74,8 +74,7 @@ def training_curves(
         for name in curves
     ]
     found += [f"The history has {counted(table['epoch'].nunique(), 'epoch')}."] * (len(curves) == 1)
-    caption = "Means over seeds, with 95% intervals where there are several."
-    return Analysis("Training curves", table, figure, caption, found=" ".join([*found[-2:], NEXT["evaluate"]]))
+    return Analysis("Training curves", table, figure, BARS, found=" ".join([*found[-2:], NEXT["evaluate"]]))
 
 # %% ../../nbs/source/measure/23_progress.ipynb #0a5eee56
 _COSTS = ["train_seconds", "train_pairs_per_second"]
@@ -107,9 +106,7 @@ def training_time(
         )
         axes.set(xlabel="training time (seconds)", xlim=(0, None), ylim=(len(table) - 0.5, -0.5))
         axes.yaxis.grid(False)
-    caption = (
-        f"Means over seeds, with 95% intervals where there are several. Relative time is a multiple of {reference}'s."
-    )
+    caption = f"{BARS} Relative time is a multiple of {reference}'s."
     others = each_row(table.drop(reference).reset_index(), "{method} takes {relative_time:.2f} times as long")
     found = (
         f"Training {reference} takes {table['train_seconds'][reference]:,.1f} seconds{others and ', while '}{others}. "

@@ -16,7 +16,7 @@ import pandas as pd
 from ..data.corpora import OUT_OF_DOMAIN
 from ..data.synthetic import demo_corpus
 from ..experiments.findings.blocks import Claim, Findings
-from ..experiments.findings.comparisons import BARS, SPREAD, draw_means
+from ..experiments.findings.comparisons import SPREAD, draw_means
 from ..experiments.findings.summary import figure_of
 from ..experiments.trials.grid import Study
 from ..files import atomic
@@ -24,7 +24,7 @@ from ..measure.cases import example_pairs
 from ..measure.progress import training_curves, training_time
 from ..models.tiny import tiny_checkpoint
 from .claims import UNTOLD, costs_little, is_about, moves, pick, robustness, verdict
-from ..reporting.figures import reference_line, themed
+from ..reporting.figures import BARS, reference_line, themed
 from ..settings import setting
 
 # %% ../../nbs/source/papers/05_reweighting.ipynb #790e6f97

@@ -10,10 +10,11 @@ from dataclasses import replace
 from typing import Any
 
 from ..experiments.findings.blocks import Findings
-from ..experiments.findings.comparisons import BARS, SPREAD, grid_figure
+from ..experiments.findings.comparisons import SPREAD, grid_figure
 from ..experiments.findings.scores import Scores
 from ..experiments.trials.grid import Study
 from .reweighting import reweighting_study, table1_figures
+from ..reporting.figures import BARS
 
 # %% ../../nbs/source/papers/06b_reweighting_beyond.ipynb #8badc642
 def methods_study(scale: str) -> Study:

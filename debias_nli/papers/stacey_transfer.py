@@ -16,12 +16,12 @@ from scipy import stats
 
 from ..data.corpora import OUT_OF_DOMAIN
 from ..experiments.findings.blocks import Claim, Findings
-from ..experiments.findings.comparisons import BARS, draw_means, interval, mean_rates, means_table
+from ..experiments.findings.comparisons import draw_means, interval, mean_rates, means_table
 from ..experiments.findings.summary import PROBES, figure_of
 from ..measure.statistics import seeds_warning
 from .claims import moves, pick, robustness, verdict
 from .stacey_bias import TESTS, adversarial_runs, is_full, tested
-from ..reporting.figures import method_colours, reference_line, themed
+from ..reporting.figures import BARS, method_colours, reference_line, themed
 from ..reporting.words import p_text
 
 # %% ../../nbs/source/papers/04_stacey_transfer.ipynb #34d54dc3

@@ -17,7 +17,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 from ..findings.blocks import Findings, unsigned
-from ..findings.comparisons import BARS, SPREAD, grid_figure, setting_text
+from ..findings.comparisons import SPREAD, grid_figure, setting_text
 from ..findings.contrast import seeds_warning_of
 from ..findings.summary import UNTOUCHED, figure_of
 from ..findings.trained import Trained, read_results, set_of
@@ -26,6 +26,7 @@ from .folder import STUDY_FORMAT
 from ...files import csv_text, read_json, write_text
 from ...measure.statistics import paired_test
 from ...messages import InputError
+from ...reporting.figures import BARS
 from ...reporting.pages import Page
 from ...reporting.result import add_record
 from ...reporting.tables import read_table

@@ -135,10 +135,15 @@ def store_expert(config: RunConfig, dls: PairLoaders, work: Path | None, folder:
         save_file({"probabilities": np.ascontiguousarray(answers)}, new / "train_answers.safetensors")
 
 
+def answers_on_train(folder: Path) -> np.ndarray:
+    "The answers for the training pairs that `store_expert` wrote."
+    return load_file(folder / "train_answers.safetensors")["probabilities"]
+
+
 def open_expert(config: RunConfig, dls: PairLoaders, folder: Path) -> tuple[Any, np.ndarray]:
     "The expert that `store_expert` wrote, and its answers for the training pairs."
     load = partial(load_predictor, device=dls.device, trust_remote_code=config.trust_remote_code)
-    on_train = load_file(folder / "train_answers.safetensors")["probabilities"]
+    on_train = answers_on_train(folder)
     if not any(folder.glob("[0-9]*.safetensors")):  # No member left answers in its place
         return load(folder), on_train
     members: list[Any] = []

@@ -23,7 +23,7 @@ from debias_nli.experiments.engine.cluster import unpack
 from debias_nli.experiments.engine.plan import Bench, Wanted
 from debias_nli.experiments.findings.summary import UNTOUCHED
 from debias_nli.experiments.training.epochs import checkpoint_notes
-from debias_nli.experiments.training.experts import open_expert, store_expert
+from debias_nli.experiments.training.experts import answers_on_train, open_expert, store_expert
 from debias_nli.experiments.training.fitting import make_learner
 from debias_nli.experiments.training.making import Workshop, open_model, open_untouched
 from debias_nli.experiments.trials.describing import Trial
@@ -142,9 +142,10 @@ class Actions:
     def score(self) -> None:
         "Save the model's rows of the tables, and its probabilities for every test set."
         point, materials = self.point, self.bench.materials
-        expert, on_train = open_expert(self.config, self.dls, self.bench.inputs["expert"])
         if "expert answers" in self.bench.inputs:
             expert = partial(self._saved_answers, "expert answers")
+        else:
+            expert, _ = open_expert(self.config, self.dls, self.bench.inputs["expert"])
         scored = ScoredSets(self.dls, expert, materials.dataset, materials.others)
         untouched: Any = self._saved_answers("untouched", scored.distinct) if "untouched" in self.bench.inputs else None
         model = None if point.method == UNTOUCHED else self._open("model")
@@ -158,12 +159,10 @@ class Actions:
         record = {"format_version": TRIAL_FORMAT, "description": self.trial.description, "environment": environment}
         tables = scored.tables(point.method, point.seed, figures, history)
         write_json(self.bench.out / "run.json", record | {"warnings": materials.warnings} | tables)
-        weighed = (
-            {"expert on train": on_train.astype(np.float16)}
-            if any(known_methods()[part].uses_expert for part in point.parts)
-            else {}
-        )
-        _save(_predictions(scored) | weighed, self.bench.out / "predictions.safetensors")
+        arrays = _predictions(scored)
+        if any(known_methods()[part].uses_expert for part in point.parts):
+            arrays["expert on train"] = answers_on_train(self.bench.inputs["expert"]).astype(np.float16)
+        _save(arrays, self.bench.out / "predictions.safetensors")
 
 # %% ../../../nbs/source/experiments/trials/05_actions.ipynb #8ac1f577
 _WATCHED = ("adversary_accuracy", "spectator_accuracy")
