@@ -9,6 +9,7 @@ __all__ = ['SPREAD', 'setting_names', 'by_run', 'means_table', 'setting_text', '
 # %% ../../../nbs/source/experiments/findings/02_comparisons.ipynb #beb3d23b
 import itertools
 import math
+import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -145,6 +146,12 @@ def panels(count: int, rows: int, **shared: bool) -> Iterator[tuple[Plot, list[A
         for axes in grid.flat[count:]:
             axes.remove()
         yield figure, list(grid.flat[:count])
+        # Long names would leave the panels no width, so they take more lines and the figure grows.
+        first = grid[0, 0]
+        names = [textwrap.fill(name.get_text(), 40, break_on_hyphens=False) for name in first.get_yticklabels()]
+        if more_lines := max((name.count("\n") for name in names), default=0):
+            first.set_yticks(first.get_yticks(), names)
+            figure.set_figheight(size[1] + down * rows * 0.17 * more_lines)
 
 # %% ../../../nbs/source/experiments/findings/02_comparisons.ipynb #91257b76
 def interval(values: Any, least: float = 0) -> tuple[float, float]:
@@ -165,7 +172,8 @@ def draw_means(axes: Axes, table: pd.DataFrame, x: str, y: str, hue: str | None 
 
 def grid_figure(runs: pd.DataFrame, settings: Sequence[str], figures: Sequence[str]) -> Plot:
     "Each configuration's figures, with intervals over seeds."
-    table = runs.assign(configuration=configuration_names(runs, settings))
+    names = zip(configuration_names(runs, settings), runs["method"], strict=True)
+    table = runs.assign(configuration=[name.replace(f", {method}.", ", ") for name, method in names])
     style = {"palette": method_colours(runs["method"].unique()), "linestyle": "none", "markersize": 4, "legend": False}
     with panels(len(figures), table["configuration"].nunique()) as (figure, grid):
         for axes, column in zip(grid, figures, strict=True):
