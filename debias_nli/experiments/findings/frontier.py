@@ -7,6 +7,7 @@ __all__ = ['frontier_figure', 'over_cost_warnings', 'add_frontier', 'choice_sent
 
 # %% ../../../nbs/source/experiments/findings/03_frontier.ipynb #37257bb1
 import itertools
+import textwrap
 from collections.abc import Mapping
 from typing import Any
 
@@ -55,7 +56,11 @@ def frontier_figure(
             axes.set(xlabel="test accuracy (%)", ylabel=label)
         if len(panels) == 2:
             reference_line(axes, 100 * figure_of(frontier, "probe_majority").iloc[0], "commonest label")
-        figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
+        handles, names = axes.get_legend_handles_labels()
+        abreast = np.clip(120 // (max(map(len, names)) + 8), 1, 4)  # In letters: the figure's width, and a marker's
+        names = [textwrap.fill(name, 100, break_on_hyphens=False) for name in names]
+        legend = figure.legend(handles, names, loc="outside lower center", ncols=abreast, frameon=False)
+        figure.set_figheight(max(4.4, 3.6 + legend.get_window_extent().height / figure.dpi))
     return figure
 
 # %% ../../../nbs/source/experiments/findings/03_frontier.ipynb #b7aaa8e2
